@@ -1,0 +1,51 @@
+"""nnarmor makes a trained vision model fit for the field.
+
+Names load on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from nnarmor.api.demo import Demo, demo
+    from nnarmor.api.evaluate import Evaluation, evaluate
+    from nnarmor.api.harden import Hardened, harden
+    from nnarmor.api.run import Run, run
+    from nnarmor.base.errors import InputError, NnarmorWarning
+    from nnarmor.graph.gradient import register_gradient
+
+__all__ = [
+    "Demo",
+    "Evaluation",
+    "Hardened",
+    "InputError",
+    "NnarmorWarning",
+    "Run",
+    "demo",
+    "evaluate",
+    "harden",
+    "register_gradient",
+    "run",
+]
+
+_HOMES = {
+    "api.demo": ("Demo", "demo"),
+    "api.evaluate": ("Evaluation", "evaluate"),
+    "api.harden": ("Hardened", "harden"),
+    "api.run": ("Run", "run"),
+    "base.errors": ("InputError", "NnarmorWarning"),
+    "graph.gradient": ("register_gradient",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"nnarmor.{module}"), name)
+    raise AttributeError(f"module 'nnarmor' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

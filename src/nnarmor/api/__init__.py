@@ -1,0 +1,1 @@
+"""One function a command: load, call the parts below, save."""

@@ -1,0 +1,201 @@
+"""`nnarmor harden`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Unpack
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from nnarmor.api.run import Run, run
+from nnarmor.base.errors import InputError, warn
+from nnarmor.base.files import PathLike, check_writable
+from nnarmor.base.rates import Estimate
+from nnarmor.base.result import Result
+from nnarmor.formats.images import Feed
+from nnarmor.formats.models import ModelLike, file_bytes, fingerprint, load_model, save_model, serialize
+from nnarmor.formats.preprocessing import ReadOptions
+from nnarmor.formats.sources import Data
+from nnarmor.runtime.diagnose import check_preprocessing
+from nnarmor.runtime.session import Session
+from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.timing import Cost, compare_sessions
+from nnarmor.sanitizers.confirm import Comparison, confirm
+from nnarmor.sanitizers.fit import fit
+from nnarmor.sanitizers.insert import insert, strip
+from nnarmor.sanitizers.options import Options, check_options
+from nnarmor.sanitizers.profile import Profile, load_profile
+from nnarmor.sanitizers.quantise import Int8Loss, check_quantisable, measure_loss, quantise
+from nnarmor.sanitizers.record import record
+from nnarmor.sanitizers.split import split_images
+from nnarmor.sanitizers.thresholds import expected_rate
+
+_CONFIRM_IMAGES = 256
+
+
+@dataclass(frozen=True)
+class Hardened(Result):
+    """A hardened model, and what was measured on it."""
+
+    sanitizer: str
+    checks: list[str]
+    layers: int
+    neurons: int
+    second_pass: str | None
+    fitting_images: int
+    threshold_images: int
+    false_alarm: float  # on the threshold images
+    expected_false_alarm: Estimate | None  # on new images like those; None where nothing is guaranteed
+    validated: bool
+    shared_images: int
+    unchanged: Comparison
+    int8: Int8Loss | None
+    cost: Cost
+    plain_bytes: int
+    bytes: int
+    skipped: dict[str, str]
+    _model: ir.Model = field(repr=False)
+
+    def save(self, path: PathLike) -> None:
+        save_model(self._model, path)
+
+    def run(self, inputs: Data, **options: Unpack[ReadOptions]) -> Run:
+        return run(self._model, inputs, **options)
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    original: Subject
+    subject: Subject  # the same, or its int8 form
+    profile: Profile
+    feeds: list[Feed]  # images on which to confirm and time the result
+    loss: Int8Loss | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def _from_images(
+    original: Subject, data: Data, validation: Data | None, options: Options, complete: bool, seed: int
+) -> _Recorded:
+    images = original.images(data)
+    held_out = None if validation is None else original.images(validation)
+    split = split_images(images, held_out, options.false_alarm, seed)
+    if options.int8:
+        check_quantisable(original)
+    check_preprocessing(original, images)
+    subject, loss = original, None
+    if options.int8:
+        subject = Subject(quantise(original, images, split.fitting, seed), None, original.settings)
+        loss = measure_loss(original, subject, split.held_out, split.threshold)
+    profile = record(subject, split, options, fingerprint(original.model), complete, seed)
+    if options.int8 and complete:
+        profile = replace(profile, quantised=serialize(subject.model))
+    count = max(16, min(_CONFIRM_IMAGES, 2 * images.batch_size, len(split.threshold) // 4))
+    rows = np.sort(np.random.default_rng(seed).permutation(split.threshold)[:count])
+    feeds = [batch.feed for batch in split.held_out.batches(rows, "Confirming on")]
+    return _Recorded(original, subject, profile, feeds, loss, images.skipped | split.held_out.skipped)
+
+
+def _from_profile(model: ir.Model, path: PathLike, options: Options, read: ReadOptions) -> _Recorded:
+    profile = load_profile(path)
+    if profile.header.model != fingerprint(model):
+        raise InputError(f"{path} was recorded on another model: record this one with --data.")
+    if options.int8 != bool(profile.quantised):
+        raise InputError(
+            f"{path} was recorded {'without' if options.int8 else 'with'} --int8, and quantised activations "
+            "differ from float ones: match the flag, or record again with --data."
+        )
+    recorded = profile.header.preprocessing
+    subject = original = Subject(model, None, recorded, **read)
+    if original.settings.model_copy(update={"classes": recorded.classes}) != recorded:
+        raise InputError(f"{path} was recorded with other preprocessing: drop those flags, or record again.")
+    if options.int8:
+        subject = Subject(load_model(onnx.load_from_string(profile.quantised)), None, original.settings)
+    return _Recorded(original, subject, profile, [subject.noise(16)])
+
+
+def _warn_of_weak_guarantee(profile: Profile, options: Options) -> None:
+    header = profile.header
+    if header.shared_images:
+        where = "--validation and --data" if header.validated else "the held-out part of --data and the rest"
+        warn(
+            f"{where} share {header.shared_images} identical images, which voids the false-alarm guarantee: "
+            "remove the duplicates."
+        )
+    if options.false_alarm is None:
+        warn("Thresholds by --tolerance or --band carry no guarantee: use --false-alarm for one.")
+    elif not header.validated:
+        warn(
+            "The threshold was set on images held out from --data. If the model was trained on those, expect "
+            "more false alarms in the field: give --validation with images that it has never seen."
+        )
+
+
+def harden(
+    model: ModelLike,
+    data: Data | None = None,
+    *,
+    validation: Data | None = None,
+    sanitizer: str | None = None,
+    false_alarm: float | None = None,
+    tolerance: float | None = None,
+    band: Sequence[float] | None = None,
+    norm: float | str = 1,
+    layers: int | str = 1,
+    thorough: bool = False,
+    int8: bool = False,
+    prune: float = 0.0,
+    profile: PathLike | None = None,
+    save_profile: PathLike | None = None,
+    seed: int = 0,
+    **options: Unpack[ReadOptions],
+) -> Hardened:
+    """Add runtime sanitizers to a model, fitted on `data` or on a saved `profile`.
+
+    The false-alarm rate (0.01 by default) is guaranteed for images like those of `validation`.
+    `docs/harden.md` describes each option.
+    """
+    pair = None if band is None else tuple(band)
+    wanted = check_options(sanitizer, false_alarm, tolerance, pair, norm, layers, prune, thorough, int8)
+    if (data is None) == (profile is None) or (profile is not None and validation is not None):
+        raise InputError("Give either --data (with --validation, if you have it) or --profile.")
+    if save_profile is not None:
+        check_writable(save_profile)
+    loaded = load_model(model)
+    strip(loaded)
+    if data is not None:
+        original = Subject(loaded, data, **options)
+        recorded = _from_images(original, data, validation, wanted, save_profile is not None, seed)
+    else:
+        assert profile is not None
+        recorded = _from_profile(loaded, profile, wanted, options)
+    subject, seen = recorded.subject, recorded.profile
+
+    fitted = fit(subject, seen, wanted)
+    hardened = insert(subject, fitted, wanted)
+    unchanged = confirm(subject, Session(hardened, subject.batch), fitted, recorded.feeds)
+    timed = recorded.original.session(threads=1), Session(hardened, subject.batch, threads=1)
+    _warn_of_weak_guarantee(seen, wanted)
+    if save_profile is not None:
+        seen.save(save_profile)
+    promised = wanted.false_alarm if not seen.header.shared_images else None
+    return Hardened(
+        sanitizer=wanted.sanitizer,
+        checks=[check.name for check in fitted.checks],
+        layers=len({layer for term in fitted.terms for layer in term.score.layers}),
+        neurons=sum(tap.neurons for tap in fitted.neurons.taps),
+        second_pass=seen.header.change if thorough else None,
+        fitting_images=int(seen.count.sum()) + len(seen.scaling),
+        threshold_images=len(seen.threshold),
+        false_alarm=float((fitted.reference(seen.threshold).max(1) > 1).mean()),
+        expected_false_alarm=expected_rate(len(seen.threshold), promised) if promised else None,
+        validated=seen.header.validated,
+        shared_images=seen.header.shared_images,
+        unchanged=unchanged,
+        int8=recorded.loss,
+        cost=compare_sessions(*timed, recorded.feeds[0], subject.batch or 1, seconds=0.4),
+        plain_bytes=file_bytes(loaded),
+        bytes=file_bytes(hardened),
+        skipped=recorded.skipped,
+        _model=hardened,
+    )

@@ -1,0 +1,1 @@
+"""What every part shares: errors, limits, safe writing, progress and rates."""

@@ -1,0 +1,47 @@
+"""The one error and the one warning that users see."""
+
+import importlib
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line that names the cause and the fix."""
+
+
+class NnarmorWarning(UserWarning):
+    """The work went on, but the user should know something about its result."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, NnarmorWarning, stacklevel=3)
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """Another library's message, cut down to fit inside one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def some(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items, and how many more there are."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def choice(option: str, value: object, allowed: Iterable[object]) -> None:
+    allowed = list(allowed)
+    if value not in allowed:
+        raise InputError(f"{option} cannot be {value!r}: choose one of {', '.join(map(str, allowed))}.")
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or give the line that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs {module}: run pip install '.[{extra}]' in nnarmor's source folder."
+        ) from error

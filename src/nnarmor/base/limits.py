@@ -1,0 +1,8 @@
+"""Sizes past which input is refused at once. `docs/inputs.md` states each."""
+
+IMAGE_PIXELS = 2**27  # 134 megapixels
+ARRAY_BYTES = 2**40  # what an array may declare; arrays are streamed
+ROW_BYTES = 2**31  # one image of an array
+TENSOR_BYTES = 2**36  # one tensor of a model
+TEXT_BYTES = 2**30  # a CSV or a class list
+PROFILE_BYTES = 2**34  # a profile, unpacked

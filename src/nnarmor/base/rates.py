@@ -1,0 +1,26 @@
+"""Measured figures with their 95% intervals."""
+
+from dataclasses import dataclass
+
+from scipy.special import betaincinv
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def show(self, form: str = ".1%") -> str:
+        return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
+
+
+def rate(hits: int, count: int) -> Estimate | None:
+    """`hits / count` with the exact (Clopper-Pearson) interval; None if nothing was counted."""
+    if count == 0:
+        return None
+    low = betaincinv(hits, count - hits + 1, 0.025) if hits else 0.0
+    high = betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1.0
+    return Estimate(hits / count, float(low), float(high))

@@ -1,0 +1,92 @@
+"""Which of a model's inputs is the image, and how that input is laid out."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError
+from nnarmor.graph import walk
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """`shape` is one image's, without the batch axis, and has None where the model leaves it free."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | None, ...]
+    channels_last: bool
+    channels: int
+    size: tuple[int, int] | None  # height and width
+
+    def to_planes(self, x: Any) -> Any:
+        """From the model's layout to (N, C, H, W), for an array or a tensor."""
+        if self.channels_last:
+            return x.swapaxes(1, 3).swapaxes(2, 3)
+        return x if len(self.shape) == 3 else x.reshape(len(x), self.channels, *(self.size or x.shape[1:]))
+
+    def from_planes(self, planes: Any) -> Any:
+        if self.channels_last:
+            return planes.swapaxes(1, 3).swapaxes(1, 2)
+        if len(self.shape) == 3:
+            return planes
+        return planes.reshape(len(planes), *(planes.shape[2:] if None in self.shape else self.shape))
+
+
+def dimensions(value: ir.Value) -> list[int | None] | None:
+    """A declared shape, with None for each free axis."""
+    return None if value.shape is None else [d if isinstance(d, int) and d > 0 else None for d in value.shape]
+
+
+def _first_convolution(graph: ir.Graph, value: ir.Value) -> tuple[int | None, bool]:
+    """How many channels the first convolution takes, and whether a Transpose stands before it."""
+    reached, transposed = walk.downstream(graph, [value]), False
+    for node in graph:
+        if reached.intersection(node.inputs):
+            transposed |= node.op_type == "Transpose" and list(walk.attribute(node, "perm", []))[1:2] == [3]
+            if node.op_type == "Conv":
+                weight = walk.operand(node, 1)
+                shape = weight.shape if weight.const_value is None else weight.const_value.shape
+                per_group = shape[1] if shape is not None else None
+                known = isinstance(per_group, int)
+                return per_group * walk.attribute(node, "group", 1) if known else None, transposed
+    return None, transposed
+
+
+def _describe(graph: ir.Graph, value: ir.Value) -> ImageInput | None:
+    dims = dimensions(value)
+    shape = tuple(dims[1:]) if dims is not None else (None, None, None)
+    if not shape or len(shape) > 3 or value.dtype is None:
+        return None
+    last, channels, (height, width) = False, 1, (None, *shape)[-2:]
+    if len(shape) == 3:
+        expected, last = _first_convolution(graph, value)
+        if (shape[0] in (1, 3, 4)) != (shape[2] in (1, 3, 4)):
+            last = shape[2] in (1, 3, 4)
+        channels = shape[2 if last else 0] or expected or 3
+        height, width = shape[:2] if last else shape[1:]
+    elif len(shape) == 1 or 1 in shape:  # a flattened image: square if it can be
+        if None in shape:
+            return None
+        count = math.prod(filter(None, shape))
+        channels = next((c for c in (1, 3) if math.isqrt(count // c) ** 2 * c == count), 0)
+        height = width = math.isqrt(count // channels) if channels else count
+        channels, height = (channels, height) if channels else (1, 1)
+    size = (height, width) if height and width else None
+    return ImageInput(walk.name_of(value), value.dtype.numpy(), shape, last, channels, size)
+
+
+def find_image_input(graph: ir.Graph) -> ImageInput:
+    """The first of the inputs with the most axes."""
+    inputs = walk.fed_inputs(graph)
+    found = [image for value in inputs if (image := _describe(graph, value))]
+    if not found:
+        listed = ", ".join(f"{value.name} {value.shape}" for value in inputs) or "none"
+        raise InputError(
+            f"No input of the model can be a batch of images (its inputs: {listed}): "
+            "export it with a shape such as (batch, channels, height, width)."
+        )
+    return max(found, key=lambda image: len(image.shape))

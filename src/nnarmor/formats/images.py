@@ -1,0 +1,195 @@
+"""A stream of batches, ready for a model."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError, some, warn
+from nnarmor.base.progress import progress
+from nnarmor.formats import pictures
+from nnarmor.formats.image_input import ImageInput, dimensions
+from nnarmor.formats.preprocessing import Pixels
+from nnarmor.formats.sources import ArraySource, PictureSource, Source
+from nnarmor.graph import walk
+
+Feed = dict[str, np.ndarray]
+
+_BATCH_VALUES = 2**21  # input values in a batch: 13 images at 224×224
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: np.ndarray  # positions in the source
+    x: np.ndarray  # the images as the model takes them
+    feed: Feed  # every input by name, `x` among them
+
+
+def is_per_image(value: ir.Value, batch: int | None) -> bool:
+    """Whether an input has a batch axis, given the fixed batch size of the image input, if any."""
+    dims = dimensions(value)
+    return dims is None or (bool(dims) and dims[0] in (None, batch))
+
+
+def blank(value: ir.Value, count: int, batch: int | None) -> np.ndarray:
+    """Zeros for an input that no data feeds."""
+    shape = [dim or 1 for dim in dimensions(value) or []]
+    assert value.dtype is not None
+    return np.zeros([count, *shape[1:]] if is_per_image(value, batch) else shape, value.dtype.numpy())
+
+
+def natural_size(source: Source, image: ImageInput) -> tuple[int, int]:
+    """The size of the first image, for a model that takes any."""
+    if isinstance(source, ArraySource):
+        first = _channels_last(next(source.images.take([np.array([0])])), image, source.name)
+        return first.shape[1], first.shape[2]
+    for item in source.items:
+        try:
+            height, width, _ = pictures.decode(item).shape
+        except pictures.UnreadableError:
+            continue
+        return height, width
+    raise InputError(f"No image in {source.name} can be read: check the files.")
+
+
+def _channels_last(chunk: np.ndarray, image: ImageInput, name: str) -> np.ndarray:
+    shape = chunk.shape[1:]
+    as_model = len(shape) == len(image.shape) and all(
+        want in (None, have) for want, have in zip(image.shape, shape, strict=True)
+    )
+    if as_model and (planes := image.to_planes(chunk)).shape[1] == image.channels:
+        return planes.transpose(0, 2, 3, 1)
+    if len(shape) == 1 and image.size:
+        planes = chunk.reshape(len(chunk), image.channels, *image.size)
+        return chunk.reshape(len(chunk), *image.size, -1) if image.channels_last else planes.transpose(0, 2, 3, 1)
+    if len(shape) == 2:
+        return chunk[..., None]
+    for likely in ((image.channels,), (1, 3, 4)):
+        if len(shape) == 3 and (shape[0] in likely or shape[2] in likely):
+            return chunk if shape[2] in likely else chunk.transpose(0, 2, 3, 1)
+    raise InputError(
+        f"The images in {name} have shape {shape} and the model takes {image.shape}: lay them out as "
+        "NHWC, NCHW or NHW."
+    )
+
+
+def _as_pixels(chunk: np.ndarray, name: str) -> np.ndarray:
+    """Integers as uint8 or uint16. Wider types are NumPy's default for 8-bit pixels, so they count as such."""
+    if chunk.dtype.kind == "f" or (chunk.dtype.kind == "u" and chunk.dtype.itemsize <= 2):
+        return chunk.astype(chunk.dtype.newbyteorder("="), copy=False)
+    if chunk.min() < 0 or chunk.max() > 255:
+        raise InputError(
+            f"{name} holds {chunk.dtype} pixels from {chunk.min()} to {chunk.max()}: store them as uint8, "
+            "as uint16, or as floats that the model takes as they are."
+        )
+    return chunk.astype(np.uint8) * np.uint8(255 if chunk.dtype == bool else 1)
+
+
+class Images:
+    """A source, read as one model wants it. Unreadable pictures are left out, and listed in `skipped`."""
+
+    def __init__(
+        self,
+        source: Source,
+        pixels: Pixels,
+        labels: np.ndarray | None = None,
+        other_inputs: Sequence[ir.Value] = (),
+        fixed_batch: int | None = None,
+    ) -> None:
+        self.source, self.pixels, self.labels = source, pixels, labels
+        self.skipped: dict[str, str] = {}
+        self._others, self._fixed_batch = other_inputs, fixed_batch
+        self._arrays = source.others if isinstance(source, ArraySource) else {}
+        values = pixels.image.channels * math.prod(pixels.size or (224, 224))
+        self.batch_size = max(1, min(256, _BATCH_VALUES // values))
+        if missing := [value.name for value in other_inputs if value.name not in self._arrays]:
+            warn(
+                f"The model's other inputs ({some(missing)}) are fed zeros for {source.name}: to give real "
+                "values, store them under those names in an .npz."
+            )
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read_with(self, pixels: Pixels) -> "Images":
+        """The same images under other preprocessing."""
+        other = copy.copy(self)
+        other.pixels = pixels
+        return other
+
+    def spread(self, count: int, seed: int = 0) -> np.ndarray:
+        """At most `count` rows, drawn from the whole source, since folders are sorted by class."""
+        return np.sort(np.random.default_rng(seed).choice(len(self), min(count, len(self)), replace=False))
+
+    def batches(self, rows: np.ndarray | None = None, label: str = "Reading") -> Iterator[Batch]:
+        """All images, or the given rows in rising order."""
+        rows = np.arange(len(self)) if rows is None else rows
+        groups = [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
+        source, before, count = self.source, len(self.skipped), 0
+        read = self._read_array(source, groups) if isinstance(source, ArraySource) else self._decode(source, groups)
+        others = {walk.name_of(value): self._other_input(value, groups) for value in self._others}
+        with progress(f"{label} {source.name}", len(rows)) as advance:
+            for group, (kept, x) in zip(groups, read, strict=True):
+                feed = {name: next(stream) for name, stream in others.items()}
+                for value in self._others:
+                    if is_per_image(value, self._fixed_batch):
+                        feed[walk.name_of(value)] = feed[walk.name_of(value)][: len(kept)]
+                if len(kept):
+                    count += len(kept)
+                    yield Batch(kept, x, {self.pixels.image.name: x, **feed})
+                advance(len(group))
+        fresh = [f"{name} ({why})" for name, why in list(self.skipped.items())[before:]]
+        if len(rows) == len(self) and not count:
+            listed = some((f"{name} ({why})" for name, why in self.skipped.items()), 3)
+            raise InputError(f"No image could be read: {listed}. Give PNG or JPEG files, an .npz or a CSV.")
+        if fresh:
+            warn(f"Skipped {len(fresh)} unreadable of {len(self)} images: {some(fresh, 5)}.")
+
+    def _read_array(
+        self, source: ArraySource, groups: list[np.ndarray]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        image = self.pixels.image
+        step = max(1, 16 * _BATCH_VALUES // math.prod(source.images.shape[1:]))  # stored ones may be larger
+        chunks = source.images.take(rows[i : i + step] for rows in groups for i in range(0, len(rows), step))
+
+        def prepared(chunk: np.ndarray) -> np.ndarray:
+            if chunk.dtype == image.dtype == np.int8:
+                chunk = chunk.astype(np.float32)  # already as the model takes them
+            return self.pixels.prepare(_channels_last(_as_pixels(chunk, source.name), image, source.name))
+
+        for rows in groups:
+            parts = [prepared(next(chunks)) for _ in range(0, len(rows), step)]
+            yield rows, parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _decode(
+        self, source: PictureSource, groups: list[np.ndarray]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for rows in groups:
+            kept, parts = [], []
+            for row in rows:
+                try:
+                    picture = pictures.decode(source.items[row], keep_alpha=self.pixels.image.channels == 4)
+                except pictures.UnreadableError as error:
+                    self.skipped[source.item_name(row)] = str(error)
+                    continue
+                kept.append(row)
+                parts.append(self.pixels.prepare(picture[None]))
+            yield np.array(kept, np.int64), np.concatenate(parts) if parts else np.empty(0)
+
+    def _other_input(self, value: ir.Value, groups: list[np.ndarray]) -> Iterator[np.ndarray]:
+        array = self._arrays.get(walk.name_of(value))
+        assert value.dtype is not None
+        dtype = value.dtype.numpy()
+        if array is None:
+            return (blank(value, len(rows), self._fixed_batch) for rows in groups)
+        if not is_per_image(value, self._fixed_batch):
+            return iter([array.whole().astype(dtype)] * len(groups))
+        if array.shape[:1] != (len(self),):
+            raise InputError(
+                f"{self.source.name} has {len(self)} images, and {value.name!r} has shape {array.shape}: "
+                "give one row an image."
+            )
+        return (chunk.astype(dtype) for chunk in array.take(groups))

@@ -1,0 +1,166 @@
+"""From pixels to what the model takes, and back."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, TypedDict
+
+import numpy as np
+from PIL import Image
+from pydantic import ValidationError
+
+from nnarmor.base import limits
+from nnarmor.base.errors import InputError
+from nnarmor.base.files import PathLike
+from nnarmor.formats.image_input import ImageInput
+from nnarmor.formats.stored import Stored
+
+Resize = Literal["stretch", "letterbox", "crop"]
+
+
+class ReadOptions(TypedDict, total=False):
+    """The keywords of every function that reads images. None keeps what the model remembers."""
+
+    pixel_range: Sequence[float] | None
+    mean: Sequence[float] | float | None
+    std: Sequence[float] | float | None
+    bgr: bool | None
+    resize: Resize | None
+    size: Sequence[int] | None
+    float_range: Sequence[float] | None
+    classes: PathLike | Sequence[str] | None
+    output: str | None
+
+
+class Preprocessing(Stored):
+    """How a model's images are prepared and its answers read. What we write remembers it."""
+
+    KEY: ClassVar[str] = "nnarmor.preprocessing"
+
+    pixel_range: tuple[float, float] | None = None  # None: 0 to 1, or an integer input's own range
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    bgr: bool = False
+    resize: Resize = "stretch"
+    size: tuple[int, int] | None = None
+    float_range: tuple[float, float] | None = None
+    classes: tuple[str, ...] | None = None
+    output: str | None = None
+
+    def updated(self, **changes: Any) -> "Preprocessing":
+        given = {name: value for name, value in changes.items() if value is not None}
+        for name in given.keys() & {"mean", "std"}:
+            given[name] = np.atleast_1d(given[name]).tolist()
+        try:
+            return Preprocessing.model_validate(self.model_dump() | given)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            forms = {"resize": "stretch, letterbox or crop", "size": "a height and a width, like 224,224"}
+            form = forms.get(name, "two numbers, like 0,255" if name.endswith("range") else "another value")
+            raise InputError(f"--{name.replace('_', '-')} cannot be {given[name]!r}: give {form}.") from error
+
+
+class Pixels:
+    """The map between a model's image input and pixels: (N, C, H, W) from 0 to 1, in its channel order."""
+
+    def __init__(self, image: ImageInput, settings: Preprocessing) -> None:
+        self.image, self.settings = image, settings
+        self.size = image.size or settings.size
+        self._check()
+        natural = (0, 1) if image.dtype.kind == "f" else (-128, 127) if image.dtype == np.int8 else (0, 255)
+        self.range = low, high = settings.pixel_range or natural
+        mean, std = (np.reshape(values, (-1, 1, 1)) for values in (settings.mean, settings.std))
+        self.gain = ((high - low) / std).astype(np.float32)
+        self.offset = ((low - mean) / std).astype(np.float32)
+
+    def _check(self) -> None:
+        settings, channels = self.settings, self.image.channels
+        for flag, values in (("--mean", settings.mean), ("--std", settings.std)):
+            if len(values) not in (1, channels) or not np.isfinite(values).all():
+                raise InputError(f"{flag} is {values}: give one number, or one for each of {channels} channels.")
+        if min(settings.std) <= 0:
+            raise InputError(f"--std is {settings.std}: give numbers above zero.")
+        for flag, span in (("--pixel-range", settings.pixel_range), ("--float-range", settings.float_range)):
+            if span and not -np.inf < span[0] < span[1] < np.inf:
+                raise InputError(f"{flag} is {span}: give the value of black, then a larger one for white.")
+        if settings.size and self.image.size not in (None, settings.size):
+            raise InputError(f"--size is {settings.size}, but the model takes only {self.image.size}: drop it.")
+        if self.size and not (min(self.size) > 0 and self.size[0] * self.size[1] <= limits.IMAGE_PIXELS):
+            raise InputError(f"The image size {self.size} must hold 1 to {limits.IMAGE_PIXELS:,} pixels.")
+
+    def to_input(self, pixels: np.ndarray) -> np.ndarray:
+        plain = (self.gain == 1).all() and not self.offset.any()
+        return self.cast(self.image.from_planes(pixels if plain else pixels * self.gain + self.offset))
+
+    def from_input(self, x: np.ndarray) -> np.ndarray:
+        return (self.image.to_planes(x).astype(np.float32) - self.offset) / self.gain
+
+    def cast(self, x: np.ndarray) -> np.ndarray:
+        dtype = self.image.dtype
+        if dtype.kind in "iu" and x.dtype.kind == "f":
+            if not np.isfinite(x).all():
+                raise InputError(f"The images hold NaN or infinity, and the model takes {dtype}: remove them.")
+            x = np.clip(np.rint(x), np.iinfo(dtype).min, np.iinfo(dtype).max)
+        with np.errstate(over="ignore"):  # too large for the type becomes infinite, and alarms
+            return np.ascontiguousarray(x, dtype)
+
+    def viewable(self, x: np.ndarray) -> np.ndarray:
+        """Model inputs as 8-bit RGB pictures, (N, H, W, 3)."""
+        pixels = np.nan_to_num(self.from_input(x)).clip(0, 1)
+        rgb = pixels[:, :3] if pixels.shape[1] >= 3 else pixels[:, :1].repeat(3, 1)
+        return np.rint(rgb[:, :: -1 if self.settings.bgr else 1].transpose(0, 2, 3, 1) * 255).astype(np.uint8)
+
+    def prepare(self, images: np.ndarray) -> np.ndarray:
+        """From (N, H, W, C) as read to the model's input. Floats keep their values unless told otherwise."""
+        span = self.settings.float_range if images.dtype.kind == "f" else (0, np.iinfo(images.dtype).max)
+        if span is None:
+            black = np.broadcast_to(self.offset.ravel(), self.image.channels)
+            white = black + self.gain.ravel()
+            fitted = self._resized(self._with_channels(images, white), (black + white) / 2)
+            return self.cast(self.image.from_planes(fitted.transpose(0, 3, 1, 2)))
+        grey = np.full(self.image.channels, (span[0] + span[1] + (images.dtype.kind != "f")) / 2)
+        fitted = self._resized(self._with_channels(images, np.array([span[1]])), grey)
+        pixels = np.array(fitted.transpose(0, 3, 1, 2), np.float32, order="C")
+        pixels -= span[0]
+        pixels /= span[1] - span[0]
+        if self.settings.bgr and pixels.shape[1] in (3, 4):
+            pixels[:, :3] = pixels[:, 2::-1].copy()
+        return self.to_input(pixels)
+
+    def _with_channels(self, images: np.ndarray, white: np.ndarray) -> np.ndarray:
+        have, want = images.shape[3], self.image.channels
+        if have == want:
+            return images
+        if have == 1 and want != 4:
+            return images.repeat(want, 3)
+        top = white[-1]
+        if have in (1, 3) and want == 4:
+            return np.concatenate([images.repeat(3 // have, 3), np.full_like(images[..., :1], top)], 3)
+        if have not in (3, 4) or want not in (1, 3):
+            raise InputError(f"The images have {have} channels and the model takes {want}: convert them first.")
+        mixed = images[..., :3].astype(np.float32)
+        if have == 4:  # over white, as a viewer shows it
+            mixed = top + (mixed - top) * (images[..., 3:] / top)
+        if want == 1:
+            mixed = mixed @ np.array([[0.299], [0.587], [0.114]], np.float32)
+        return (mixed if images.dtype.kind == "f" else np.rint(mixed)).astype(images.dtype)
+
+    def _resized(self, images: np.ndarray, grey: np.ndarray) -> np.ndarray:
+        if self.size is None or images.shape[1:3] == self.size:
+            return images
+        (height, width), (rows, columns) = self.size, images.shape[1:3]
+        inner, box = (width, height), (0.0, 0.0, float(columns), float(rows))
+        if self.settings.resize == "letterbox":
+            scale = min(height / rows, width / columns)
+            inner = max(1, round(columns * scale)), max(1, round(rows * scale))
+        elif self.settings.resize == "crop":
+            scale = max(height / rows, width / columns)
+            left, top = max(0, columns - width / scale) / 2, max(0, rows - height / scale) / 2
+            box = (left, top, columns - left, rows - top)
+        kind = np.uint8 if images.dtype == np.uint8 else np.float32
+        result = np.empty((len(images), height, width, images.shape[3]), kind)
+        result[:] = grey
+        x, y = (width - inner[0]) // 2, (height - inner[1]) // 2
+        for index, channel in np.ndindex(len(images), images.shape[3]):
+            plane = Image.fromarray(np.ascontiguousarray(images[index, :, :, channel], kind))
+            fitted = plane.resize(inner, Image.Resampling.BILINEAR, box)
+            result[index, y : y + inner[1], x : x + inner[0], channel] = np.asarray(fitted)
+        return result

@@ -1,0 +1,183 @@
+"""Where images come from: folders, lists and arrays, behind one interface."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from nnarmor.base.errors import InputError, some
+from nnarmor.base.files import PathLike, existing
+from nnarmor.formats import pictures
+from nnarmor.formats.arrays import Array, MemoryArray, open_arrays
+from nnarmor.formats.image_input import ImageInput
+from nnarmor.formats.models import refuse_placeholder
+from nnarmor.formats.tables import read_image_list
+
+Data = PathLike | np.ndarray | Image.Image | Sequence[Any] | Mapping[str, Any]
+
+_KEYS = (("x", "y"), ("images", "labels"), ("x_train", "y_train"), ("x_test", "y_test"), ("data", "labels"))
+_ARRAYS, _LISTS = (".npz", ".npy"), (".csv", ".tsv", ".txt")
+_CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+@dataclass
+class PictureSource:
+    """Files or Pillow images. `labels` are text, as the folder or the CSV has them."""
+
+    name: str
+    items: Sequence[str | Image.Image]
+    labels: Sequence[str] | None = None
+    folders: list[str] | None = None  # the class folders, the empty ones too
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def item_name(self, row: int) -> str:
+        item = self.items[row]
+        return item if isinstance(item, str) else f"{self.name}[{row}]"
+
+
+@dataclass
+class ArraySource:
+    """An array of images, and the arrays stored beside it, which may feed the model's other inputs."""
+
+    name: str
+    images: Array
+    labels: np.ndarray | None = None
+    others: Mapping[str, Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.images.shape[0]
+
+    def item_name(self, row: int) -> str:
+        return f"{self.name}[{row}]"
+
+
+Source = PictureSource | ArraySource
+
+
+def _walk(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[str]:
+    real = folder.resolve()
+    if real in seen:  # a link back up the tree
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or entry.name in _CLUTTER:
+            continue
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), seen | {real})
+        elif Path(entry.name).suffix.lower() in pictures.SUFFIXES:
+            yield entry.path
+
+
+def _folder(folder: Path) -> PictureSource:
+    paths = list(_walk(folder))
+    if not paths:
+        raise InputError(f"{folder} holds no images: give a folder of PNG or JPEG files, an .npz or a CSV.")
+    tops = [Path(path).relative_to(folder).parts[:-1] for path in paths]
+    if not any(tops):
+        return PictureSource(str(folder), paths)
+    names = [entry.name for entry in folder.iterdir() if entry.is_dir()]
+    folders = sorted(name for name in names if not name.startswith(".") and name not in _CLUTTER)
+    return PictureSource(str(folder), paths, [top[0] if top else "" for top in tops], folders)
+
+
+def _labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
+    if labels.shape[:1] != (count,) or labels.dtype.kind not in "biufUS":
+        raise InputError(f"{name} has {count} images and labels of shape {labels.shape}: give one an image.")
+    flat = labels.reshape(count, -1)
+    if flat.dtype.kind in "US":
+        return flat[:, 0].astype(str)
+    if flat.shape[1] > 1 and labels.ndim == 2 and np.allclose(flat.sum(1, dtype=float), 1, atol=0.01):
+        return flat.argmax(1)
+    if flat.shape[1] > 1 or not np.isfinite(flat).all() or (flat != np.rint(flat)).any():
+        raise InputError(
+            f"The labels in {name} (shape {labels.shape}) are neither whole numbers nor one-hot: "
+            "give one class an image, or leave them out."
+        )
+    return flat[:, 0].astype(np.int64)
+
+
+def _is_one_image(shape: tuple[int, ...], image: ImageInput) -> bool:
+    if shape[1:] == image.shape or (len(shape) == 3 and shape[1:] == image.size and shape[0] != image.channels):
+        return False
+    if len(shape) == 2:
+        return image.size is None or shape[1] != image.channels * image.size[0] * image.size[1]
+    return len(shape) == 3 and (shape[2] in (1, 3, 4) or shape == image.shape)
+
+
+def _arrays(name: str, arrays: Mapping[str, Array], image: ImageInput) -> ArraySource:
+    keys = {key.lower(): key for key in arrays}
+    pairs = [(image.name.lower(), "y"), *_KEYS, *([(next(iter(keys)), "y")] if len(keys) == 1 else [])]
+    x, y = next((pair for pair in pairs if pair[0] in keys), (None, None))
+    found = some(f"{key} {array.shape}" for key, array in arrays.items()) or "nothing"
+    if x is None:
+        raise InputError(f"{name} holds {found}: name the images x and the labels y.")
+    images = arrays[keys[x]]
+    if images.dtype.hasobject:
+        raise InputError(f"{name} holds pickled objects, which are never opened: save plain arrays.")
+    if not 2 <= len(images.shape) <= 4 or 0 in images.shape or images.dtype.kind not in "biuf":
+        raise InputError(
+            f"{name} holds {found} of type {images.dtype}: give one or more images, as numbers laid out "
+            "NHWC, NCHW or NHW."
+        )
+    if _is_one_image(images.shape, image):
+        images = MemoryArray(images.whole()[None])
+    label_key = next((keys[key] for key in (y, "y", "labels", "label", "targets") if key in keys), None)
+    labels = None if label_key is None else _labels(name, arrays[label_key].whole(), images.shape[0])
+    return ArraySource(name, images, labels, arrays)
+
+
+def _path(path: Path, image: ImageInput) -> Source:
+    if path.is_dir():
+        return _folder(path)
+    refuse_placeholder(path)
+    if path.suffix.lower() in _ARRAYS:
+        return _arrays(str(path), open_arrays(path), image)
+    if path.suffix.lower() in _LISTS:
+        return PictureSource(str(path), *read_image_list(path))
+    return PictureSource(str(path), [str(path)])
+
+
+def _is_file_list(data: Data) -> bool:
+    kinds = (str, os.PathLike, Image.Image)
+    return isinstance(data, list | tuple) and all(isinstance(item, kinds) for item in data)
+
+
+def split_inputs(data: Data) -> list[Data]:
+    """A list that mixes pictures with folders, arrays or CSV files, as one source after another."""
+    if not (isinstance(data, list | tuple) and data and _is_file_list(data)):
+        return [data]
+
+    def is_picture(item: PathLike | Image.Image) -> bool:
+        if isinstance(item, Image.Image):
+            return True
+        path = existing(item, "image source")
+        return path.is_file() and path.suffix.lower() not in _ARRAYS + _LISTS
+
+    runs = [(together, list(items)) for together, items in itertools.groupby(data, is_picture)]
+    return [source for together, items in runs for source in ([items] if together else items)]
+
+
+def open_source(data: Data, image: ImageInput) -> Source:
+    if isinstance(data, str | os.PathLike):
+        return _path(existing(data, "image source"), image)
+    if isinstance(data, Image.Image):
+        return PictureSource("image", [data])
+    if isinstance(data, Mapping):
+        return _arrays("images", {key: MemoryArray(array) for key, array in data.items()}, image)
+    if _is_file_list(data):
+        if not len(data):
+            raise InputError("The list of images is empty: give at least one.")
+        return PictureSource("images", [i if isinstance(i, Image.Image) else os.fspath(i) for i in data])
+    if isinstance(data, tuple) and len(data) == 2 and np.ndim(data[0]) > np.ndim(data[1]):
+        return open_source({"x": data[0], "y": data[1]}, image)
+    try:
+        array = MemoryArray(data)
+    except ValueError as error:
+        raise InputError("The arrays differ in shape: give them as Pillow images, or one at a time.") from error
+    return _arrays("images", {"x": array}, image)

@@ -1,0 +1,43 @@
+"""Versioned records, as kept in a model's metadata or in our own files."""
+
+import json
+from typing import ClassVar, Self
+
+import onnx_ir as ir
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from nnarmor.base.errors import InputError, one_line
+
+
+class Stored(BaseModel):
+    """A JSON record. A subclass names its metadata `KEY`, and raises `VERSION` when its meaning changes."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+    KEY: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+
+    def dumps(self) -> str:
+        return json.dumps({"version": self.VERSION, **self.model_dump()})
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        try:
+            fields = json.loads(text)
+            if fields["version"] > cls.VERSION:
+                raise InputError(
+                    f"This file's {cls.KEY} record has format version {fields['version']}, and this "
+                    f"nnarmor reads up to {cls.VERSION}: upgrade nnarmor."
+                )
+            return cls.model_validate(fields)
+        except (json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
+            raise InputError(
+                f"This file's {cls.KEY} record is damaged ({one_line(error, 120)}): write the file again."
+            ) from error
+
+    def store(self, model: ir.Model) -> None:
+        model.metadata_props[self.KEY] = self.dumps()
+
+    @classmethod
+    def find(cls, model: ir.Model) -> Self | None:
+        text = model.metadata_props.get(cls.KEY)
+        return None if text is None else cls.loads(text)

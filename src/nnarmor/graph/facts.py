@@ -1,0 +1,50 @@
+"""The type and shape of each value, as seen in a real run."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.graph.builder import Builder
+
+
+@dataclass(frozen=True)
+class Fact:
+    """`shape` is for a batch of `batch` images. `axis` counts them; it is None if no axis does."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    batch: int
+    axis: int | None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def per_image(self) -> int:
+        return math.prod(self.shape) // self.batch
+
+    @property
+    def separable(self) -> bool:
+        """Whether one image's part of the value can be told from another's."""
+        return self.batch == 1 or (self.axis is not None and self.shape[self.axis] == self.batch)
+
+    @property
+    def pattern(self) -> list[int]:
+        """The shape for a Reshape that must work with any batch."""
+        return [-1 if index == self.axis else length for index, length in enumerate(self.shape)]
+
+
+Facts = dict[str, Fact]
+
+
+def as_float(b: Builder, value: ir.Value, fact: Fact, like: ir.Value | None = None) -> ir.Value:
+    """The value as float32; a quantised one as real numbers, on its own scale or on that of `like`."""
+    if fact.dtype == np.float32:
+        return value
+    for node, index in (like or value).uses() if fact.dtype.kind in "iu" else ():
+        if node.op_type.startswith(("QLinear", "QGemm", "DequantizeLinear")):  # scale and zero point follow
+            return b.cast(b.op("DequantizeLinear", value, *node.inputs[index + 1 : index + 3]))
+    return b.cast(value)

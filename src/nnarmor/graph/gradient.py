@@ -1,0 +1,101 @@
+"""A backward pass made of ordinary ONNX nodes, which keeps each image's gradient apart."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError
+from nnarmor.graph import walk
+from nnarmor.graph.builder import Builder
+from nnarmor.graph.facts import Fact, Facts, as_float
+
+Rule = Callable[["Backward", ir.Node, ir.Value, int], ir.Value]
+RULES: dict[str, Rule] = {}
+
+
+def register_gradient(*operators: str) -> Callable[[Rule], Rule]:
+    """Add a rule for each operator (`Name`, or `domain::Name`).
+
+    A rule takes the `Backward`, the node, the gradient of the node's first output and the index
+    of an input. It returns that input's gradient, as float32 in the input's shape.
+    """
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
+
+
+class Backward:
+    """What a rule builds with. `constant` evaluates a value that does not depend on the image."""
+
+    def __init__(self, builder: Builder, facts: Facts, constant: Callable[[ir.Value], np.ndarray]) -> None:
+        self.b, self.op, self.constant, self._facts = builder, builder.op, constant, facts
+        self.size_bound = False  # whether some node now holds the size of a feature map
+
+    def fact(self, value: ir.Value) -> Fact:
+        return self._facts[walk.name_of(value)]
+
+    def input(self, node: ir.Node, index: int = 0) -> ir.Value:
+        """A node's input, as float32."""
+        value = walk.operand(node, index)
+        return as_float(self.b, value, self.fact(value))
+
+    def output(self, node: ir.Node) -> ir.Value:
+        return as_float(self.b, node.outputs[0], self.fact(node.outputs[0]))
+
+    def above(self, x: ir.Value | float, y: ir.Value | float) -> ir.Value:
+        """1 where x > y, else 0."""
+        return self.b.cast(self.op("Greater", x, y))
+
+    def ints(self, node: ir.Node, name: str, index: int) -> list[int] | None:
+        """A list that older opsets hold in an attribute and newer ones take as an input."""
+        given = walk.optional(node, index)
+        found = walk.attribute(node, name) if given is None else self.constant(given).ravel()
+        return None if found is None else [int(item) for item in found]
+
+    def shaped_like(self, grad: ir.Value, value: ir.Value) -> ir.Value:
+        return self.op("Reshape", grad, self.op("Shape", value))
+
+    def unbroadcast(self, grad: ir.Value, shape: Sequence[int], value: ir.Value) -> ir.Value:
+        """Sum a gradient of the given shape over the axes along which `value` was repeated."""
+        own = self.fact(value).shape
+        padded = (1,) * (len(shape) - len(own)) + own
+        axes = [axis for axis, (have, want) in enumerate(zip(shape, padded, strict=True)) if have != want]
+        grad = self.b.reduce("Sum", grad, axes) if axes else grad
+        return grad if len(own) == len(shape) else self.shaped_like(grad, value)
+
+    def one_hot_kernels(self, kernel: Sequence[int]) -> ir.Value:
+        """Convolving a one-channel map with these lists each window's elements as channels."""
+        self.size_bound = True
+        count = math.prod(kernel)
+        return self.b.constant(np.eye(count).reshape(count, 1, *kernel))
+
+    def propagate(self, top: ir.Value, grad: ir.Value, wanted: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
+        """Carry the gradient of `top` back to the wanted values."""
+        nodes = walk.upstream(self.b.graph, [top])
+        live = walk.downstream(nodes, wanted)
+        path = [node for node in nodes if live.intersection(walk.reads(node)) and live.intersection(node.outputs)]
+        if missing := {walk.operator(node) for node in path} - RULES.keys():
+            raise InputError(
+                f"The backward check cannot pass through {', '.join(sorted(missing))}: use fewer --layers "
+                "or another --sanitizer, or add rules with nnarmor.register_gradient."
+            )
+        parts: dict[ir.Value, list[ir.Value]] = defaultdict(list, {top: [grad]})
+
+        def total(value: ir.Value) -> ir.Value:
+            if len(parts[value]) > 1:
+                parts[value] = [self.op("Sum", *parts[value])]
+            return parts[value][0]
+
+        for node in reversed(path):
+            if any(parts[value] for value in node.outputs[1:]):
+                raise InputError(f"The backward check follows only the first output of {node.op_type}: use fewer --layers.")
+            for index, value in enumerate(node.inputs if parts[node.outputs[0]] else ()):
+                if value is not None and value in live:
+                    parts[value].append(RULES[walk.operator(node)](self, node, total(node.outputs[0]), index))
+        return {value: total(value) for value in wanted}

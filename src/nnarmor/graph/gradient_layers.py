@@ -1,0 +1,133 @@
+"""Gradient rules for layers and pooling, and each image's gradient of a layer's weights."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError
+from nnarmor.graph import walk
+from nnarmor.graph.gradient import Backward, register_gradient
+from nnarmor.graph.gradient_rules import refuse
+from nnarmor.graph.windows import Window, window
+
+Node, Value = ir.Node, ir.Value
+
+
+def _flipped(g: Backward, x: Value, rank: int) -> Value:
+    return g.op("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+
+@register_gradient("Gemm")
+def gemm(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index == 1 or walk.attribute(node, "transA"):
+        raise refuse(node, "whose weights come first")
+    factor = walk.attribute(node, "beta" if index else "alpha", 1.0)
+    grad = grad if factor == 1 else g.op("Mul", grad, factor)
+    if index:
+        return g.unbroadcast(grad, g.fact(node.outputs[0]).shape, walk.operand(node, 2))
+    weight = g.input(node, 1)
+    return g.op("MatMul", grad, weight if walk.attribute(node, "transB") else _flipped(g, weight, 2))
+
+
+@register_gradient("MatMul")
+def matmul(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    own, other = (g.fact(walk.operand(node, i)) for i in (index, 1 - index))
+    if min(own.rank, other.rank) < 2:
+        raise refuse(node, "of a vector")
+    flipped = _flipped(g, g.input(node, 1 - index), other.rank)
+    grad = g.op("MatMul", flipped, grad) if index else g.op("MatMul", grad, flipped)
+    return g.unbroadcast(grad, g.fact(node.outputs[0]).shape[:-2] + own.shape[-2:], walk.operand(node, index))
+
+
+def _window(g: Backward, node: Node) -> tuple[Window, tuple[int, ...]]:
+    size = g.fact(walk.operand(node, 0)).shape[2:]
+    kernel = walk.attribute(node, "kernel_shape") or g.fact(walk.operand(node, 1)).shape[2:]
+    return window({name: attr.value for name, attr in node.attributes.items()}, size, kernel), size
+
+
+def _spread(g: Backward, grad: Value, kernels: Value, w: Window, group: int = 1) -> Value:
+    """The transposed convolution, cut back to the size of the input."""
+    full = g.op("ConvTranspose", grad, kernels, strides=w.strides, dilations=w.dilations, group=group)
+    after = [s - a - o for s, a, o in zip(w.spare, w.after, w.overhang, strict=True)]
+    g.size_bound = True
+    return g.b.pad(full, [0, 0, *(-amount for amount in w.before), 0, 0, *after])
+
+
+def _patches(g: Backward, node: Node, fill: float = 0.0) -> Value:
+    """Each window of each channel: (images × channels, elements of a window, *positions)."""
+    w, size = _window(g, node)
+    after = [a + o for a, o in zip(w.after, w.overhang, strict=True)]
+    maps = g.b.pad(g.b.reshape(g.input(node), [-1, 1, *size]), [0, 0, *w.before, 0, 0, *after], fill)
+    return g.op("Conv", maps, g.one_hot_kernels(w.kernel), strides=w.strides, dilations=w.dilations)
+
+
+@register_gradient("Conv")
+def conv(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index:
+        raise refuse(node, "whose weights depend on the image")
+    return _spread(g, grad, g.input(node, 1), _window(g, node)[0], walk.attribute(node, "group", 1))
+
+
+@register_gradient("MaxPool")
+def max_pool(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    """Of equal maxima the first takes the gradient, as in PyTorch."""
+    w, positions = _window(g, node)[0], g.fact(node.outputs[0]).shape[2:]
+    winner = g.op("ArgMax", _patches(g, node, -1e30), axis=1)
+    places = np.arange(math.prod(w.kernel)).reshape(-1, *[1] * len(positions))
+    chosen = g.b.cast(g.op("Equal", winner, g.b.ints(places)))
+    routed = g.op("Mul", chosen, g.b.reshape(grad, [-1, 1, *positions]))
+    return g.shaped_like(_spread(g, routed, g.one_hot_kernels(w.kernel), w), walk.operand(node, 0))
+
+
+@register_gradient("AveragePool")
+def average_pool(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    (w, size), positions = _window(g, node), g.fact(node.outputs[0]).shape[2:]
+    counts, padding = np.ones(()), walk.attribute(node, "count_include_pad", 0)
+    for axis, length in enumerate(size):
+        at = np.arange(positions[axis])[:, None] * w.strides[axis] + np.arange(w.kernel[axis]) * w.dilations[axis]
+        low, high = (0, w.after[axis]) if padding else (w.before[axis], 0)
+        counts = np.multiply.outer(counts, ((at >= low) & (at < w.before[axis] + length + high)).sum(1))
+    shares = g.op("Div", g.b.reshape(grad, [-1, 1, *positions]), counts)
+    return g.shaped_like(_spread(g, shares, g.b.constant(np.ones((1, 1, *w.kernel))), w), walk.operand(node, 0))
+
+
+def _per_image(g: Backward, value: Value, like: Value) -> Value:
+    """A dense layer's input or gradient as (images, tokens, features)."""
+    fact = g.fact(like)
+    if not fact.separable:
+        raise InputError("The backward check cannot tell images apart inside this model: use fewer --layers.")
+    if fact.batch > 1 and fact.axis:
+        value = g.op("Transpose", value, perm=[fact.axis, *(i for i in range(fact.rank) if i != fact.axis)])
+    g.size_bound |= fact.per_image > fact.shape[-1]
+    return g.b.reshape(value, [-1, fact.per_image // fact.shape[-1], fact.shape[-1]])
+
+
+def weight_gradient(g: Backward, uses: Sequence[tuple[Node, Value]]) -> list[Value]:
+    """Factors, each with one row an image, whose outer product is the gradient of one weight tensor.
+
+    `uses` pairs each layer that reads the tensor with the gradient of its output. A dense layer that
+    sees one vector an image gives two short factors, so its gradient is never built.
+    """
+    terms = []
+    for node, grad in uses:
+        x, y, size = walk.operand(node, 0), node.outputs[0], math.prod(g.fact(walk.operand(node, 1)).shape)
+        if node.op_type == "Conv":
+            group, positions = walk.attribute(node, "group", 1), math.prod(g.fact(y).shape[2:])
+            filters = g.fact(y).shape[1]
+            patches = g.b.reshape(_patches(g, node), [-1, group, size // filters, positions])
+            grad = g.b.reshape(grad, [-1, group, filters // group, positions])
+            terms.append(g.b.reshape(g.op("MatMul", grad, _flipped(g, patches, 4)), [-1, size]))
+            continue
+        if walk.attribute(node, "transA") or g.fact(walk.operand(node, 1)).rank != 2:
+            raise refuse(node, "whose weights come first")
+        alpha = walk.attribute(node, "alpha", 1.0)
+        grad = grad if alpha == 1 else g.op("Mul", grad, alpha)
+        if len(uses) == 1 and g.fact(x).per_image == g.fact(x).shape[-1]:
+            pairs = ((grad, g.fact(y)), (g.input(node), g.fact(x)))
+            return [v if fact.rank == 2 else g.b.reshape(v, [-1, fact.per_image]) for v, fact in pairs]
+        left, right = _per_image(g, g.input(node), x), _per_image(g, grad, y)
+        left, right = (right, left) if walk.attribute(node, "transB") else (left, right)
+        terms.append(g.b.reshape(g.op("MatMul", _flipped(g, left, 3), right), [-1, size]))
+    return [terms[0] if len(terms) == 1 else g.op("Sum", *terms)]

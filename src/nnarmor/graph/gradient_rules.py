@@ -1,0 +1,246 @@
+"""Gradient rules for arithmetic, activations, normalisation and shape operators."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError
+from nnarmor.graph import walk
+from nnarmor.graph.gradient import Backward, register_gradient
+
+Node, Value = ir.Node, ir.Value
+
+
+def refuse(node: Node, what: str) -> InputError:
+    return InputError(f"The backward check cannot pass through a {node.op_type} {what}: use fewer --layers.")
+
+
+@register_gradient("Identity", "Dropout", "Cast", "QuantizeLinear", "DequantizeLinear")
+def unchanged(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    """A gradient passes straight through quantisation, and stays in real units between Q and DQ."""
+    return grad
+
+
+@register_gradient("Add", "Sum", "Sub", "Mul", "Div")
+def arithmetic(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if node.op_type == "Mul":
+        grad = g.op("Mul", grad, g.input(node, 1 - index))
+    elif node.op_type == "Div":
+        grad = g.op("Div", g.op("Mul", grad, g.output(node)) if index else grad, g.input(node, 1))
+    if index and node.op_type in ("Sub", "Div"):
+        grad = g.op("Neg", grad)
+    return g.unbroadcast(grad, g.fact(node.outputs[0]).shape, walk.operand(node, index))
+
+
+@register_gradient("Relu")
+def relu(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    return g.op("Mul", grad, g.above(g.output(node), 0.0))  # the output, so that Conv and Relu still fuse
+
+
+@register_gradient("LeakyRelu", "PRelu")
+def leaky_relu(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index:
+        raise refuse(node, "whose slope depends on the image")
+    slope = g.input(node, 1) if node.op_type == "PRelu" else walk.attribute(node, "alpha", 0.01)
+    rising = g.above(g.input(node), 0.0)
+    return g.op("Mul", grad, g.op("Add", rising, g.op("Mul", g.op("Sub", 1.0, rising), slope)))
+
+
+def _between(g: Backward, x: Value, low: Value | float, high: Value | float) -> Value:
+    return g.op("Mul", g.above(x, low), g.above(high, x))
+
+
+@register_gradient("Clip")
+def clip(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index:
+        raise refuse(node, "whose bounds depend on the image")
+    low, high = (
+        g.input(node, at) if walk.optional(node, at) else walk.attribute(node, name, default)
+        for at, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
+    )
+    return g.op("Mul", grad, _between(g, g.output(node), low, high))
+
+
+@register_gradient("Sigmoid")
+def sigmoid(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    y = g.output(node)
+    return g.op("Mul", grad, g.op("Mul", y, g.op("Sub", 1.0, y)))
+
+
+@register_gradient("Tanh")
+def tanh(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    y = g.output(node)
+    return g.op("Mul", grad, g.op("Sub", 1.0, g.op("Mul", y, y)))
+
+
+@register_gradient("Softplus")
+def softplus(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    return g.op("Mul", grad, g.op("Sigmoid", g.input(node)))
+
+
+@register_gradient("Elu")
+def elu(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    y = g.output(node)
+    rising, below = g.above(y, 0.0), g.op("Add", y, walk.attribute(node, "alpha", 1.0))
+    return g.op("Mul", grad, g.op("Add", rising, g.op("Mul", g.op("Sub", 1.0, rising), below)))
+
+
+@register_gradient("HardSigmoid")
+def hard_sigmoid(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    slope = g.op("Mul", _between(g, g.output(node), 0.0, 1.0), walk.attribute(node, "alpha", 0.2))
+    return g.op("Mul", grad, slope)
+
+
+@register_gradient("HardSwish")
+def hard_swish(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    x = g.input(node)
+    middle = g.op("Mul", _between(g, x, -3.0, 3.0), g.op("Div", x, 6.0))
+    return g.op("Mul", grad, g.op("Add", g.op("HardSigmoid", x, alpha=1 / 6, beta=0.5), middle))
+
+
+def _bell(g: Backward, x: Value, width: float, height: float) -> Value:
+    return g.op("Mul", g.op("Exp", g.op("Mul", g.op("Mul", x, x), -width)), height)
+
+
+@register_gradient("Erf")
+def erf(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    return g.op("Mul", grad, _bell(g, g.input(node), 1.0, 2 / math.sqrt(math.pi)))
+
+
+@register_gradient("Gelu")
+def gelu(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    x = g.input(node)
+    if walk.attribute(node, "approximate") == "tanh":
+        gain, square = math.sqrt(2 / math.pi), g.op("Mul", g.op("Mul", x, x), 0.044715)
+        step = g.op("Tanh", g.op("Mul", g.op("Mul", x, gain), g.op("Add", square, 1.0)))
+        inner = g.op("Mul", g.op("Add", g.op("Mul", square, 3.0), 1.0), gain / 2)
+        density = g.op("Mul", g.op("Sub", 1.0, g.op("Mul", step, step)), inner)
+    else:
+        step, density = g.op("Erf", g.op("Mul", x, 0.5**0.5)), _bell(g, x, 0.5, (2 * math.pi) ** -0.5)
+    return g.op("Mul", grad, g.op("Add", g.op("Mul", g.op("Add", step, 1.0), 0.5), g.op("Mul", x, density)))
+
+
+@register_gradient("Sqrt")
+def sqrt(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    return g.op("Div", g.op("Mul", grad, 0.5), g.output(node))
+
+
+@register_gradient("Pow")
+def power(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index:
+        raise refuse(node, "whose exponent depends on the image")
+    exponent = g.input(node, 1)
+    return g.op("Mul", grad, g.op("Mul", exponent, g.op("Pow", g.input(node), g.op("Sub", exponent, 1.0))))
+
+
+@register_gradient("Softmax")
+def softmax(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    rank, modern = g.fact(node.outputs[0]).rank, g.b.opset >= 13
+    axis, y = walk.attribute(node, "axis", -1 if modern else 1) % rank, g.output(node)
+    along = g.b.reduce("Sum", g.op("Mul", grad, y), [axis] if modern else range(axis, rank))
+    return g.op("Mul", y, g.op("Sub", grad, along))
+
+
+@register_gradient("BatchNormalization")
+def batch_norm(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    gain = g.op("Div", g.input(node, 1), g.op("Sqrt", g.op("Add", g.input(node, 4), _epsilon(node))))
+    return g.op("Mul", grad, g.b.reshape(gain, [-1] + [1] * (g.fact(node.outputs[0]).rank - 2)))
+
+
+def _epsilon(node: Node) -> float:
+    return walk.attribute(node, "epsilon", 1e-5)
+
+
+@register_gradient("LayerNormalization")
+def layer_norm(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index:
+        raise refuse(node, "whose scale or bias depends on the image")
+    rank, x = g.fact(node.outputs[0]).rank, g.input(node)
+
+    def mean(value: Value) -> Value:
+        return g.b.reduce("Mean", value, range(walk.attribute(node, "axis", -1) % rank, rank))
+
+    centred = g.op("Sub", x, mean(x))
+    spread = g.op("Sqrt", g.op("Add", mean(g.op("Mul", centred, centred)), _epsilon(node)))
+    unit, grad = g.op("Div", centred, spread), g.op("Mul", grad, g.input(node, 1))
+    along = g.op("Mul", unit, mean(g.op("Mul", grad, unit)))
+    return g.op("Div", g.op("Sub", g.op("Sub", grad, mean(grad)), along), spread)
+
+
+@register_gradient("ReduceMean", "ReduceSum", "GlobalAveragePool", "ReduceMax", "GlobalMaxPool")
+def reduction(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    x, fact = g.input(node), g.fact(walk.operand(node, 0))
+    listed = range(2, fact.rank) if node.op_type.startswith("Global") else g.ints(node, "axes", 1)
+    axes = [axis % fact.rank for axis in listed or range(fact.rank)]
+    kept = [1 if axis in axes else length for axis, length in enumerate(fact.pattern)]
+    grad, g.size_bound = g.b.reshape(grad, kept), True
+    if "Max" in node.op_type:  # equal maxima share the gradient
+        winners = g.op("Sub", 1.0, g.above(g.b.reshape(g.output(node), kept), x))
+        return g.op("Mul", grad, g.op("Div", winners, g.b.reduce("Sum", winners, axes)))
+    share = np.ones([length if axis in axes else 1 for axis, length in enumerate(fact.shape)])
+    return g.op("Mul", grad, share if node.op_type == "ReduceSum" else share / share.size)
+
+
+@register_gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def reshape(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    return g.shaped_like(grad, walk.operand(node, 0))
+
+
+@register_gradient("Transpose")
+def transpose(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    order = walk.attribute(node, "perm", range(g.fact(node.outputs[0]).rank)[::-1])
+    return g.op("Transpose", grad, perm=np.argsort(order).tolist())
+
+
+@register_gradient("Concat")
+def concat(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    axis = walk.attribute(node, "axis") % g.fact(node.outputs[0]).rank
+    if axis == g.fact(node.outputs[0]).axis:
+        raise refuse(node, "along the batch")
+    ends = np.cumsum([0] + [g.fact(walk.operand(node, i)).shape[axis] for i in range(index + 1)]).tolist()
+    return g.b.slice(grad, [ends[-2]], [ends[-1]], [axis])
+
+
+def _scatter(g: Backward, node: Node, grad: Value, axis: int, rows: np.ndarray) -> Value:
+    """Undo the choice of `rows` along one axis: put each back, with zeros between them."""
+    fact, g.size_bound = g.fact(walk.operand(node, 0)), True
+    if np.array_equal(rows, np.arange(fact.shape[axis])):
+        return grad
+    if axis == fact.axis or len(np.unique(rows)) < len(rows):
+        raise refuse(node, "along the batch, or one that repeats elements")
+    sources = np.full(fact.shape[axis], len(rows))
+    sources[rows] = np.arange(len(rows))
+    with_zeros = g.b.pad(grad, [0] * fact.rank + [int(i == axis) for i in range(fact.rank)])
+    return g.op("Gather", with_zeros, g.b.ints(sources), axis=axis)
+
+
+@register_gradient("Slice")
+def slice_(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    shape = g.fact(walk.operand(node, 0)).shape
+    starts, ends, axes, steps = (g.ints(node, n, i + 1) for i, n in enumerate(("starts", "ends", "axes", "steps")))
+    for i, (start, end) in enumerate(zip(starts or [], ends or [], strict=True)):
+        axis = (axes[i] if axes else i) % len(shape)
+        grad = _scatter(g, node, grad, axis, np.arange(shape[axis])[start : end : steps[i] if steps else 1])
+    return grad
+
+
+@register_gradient("Gather")
+def gather(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index:
+        raise refuse(node, "whose indices depend on the image")
+    fact = g.fact(walk.operand(node, 0))
+    axis = walk.attribute(node, "axis", 0) % fact.rank
+    rows = g.constant(walk.operand(node, 1)).ravel() % fact.shape[axis]
+    grad = g.b.reshape(grad, [len(rows) if i == axis else length for i, length in enumerate(fact.pattern)])
+    return _scatter(g, node, grad, axis, rows)
+
+
+@register_gradient("Pad")
+def pad(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    if index or walk.attribute(node, "mode", "constant") != "constant":
+        raise refuse(node, "that is not constant")
+    rank, pads = g.fact(node.outputs[0]).rank, g.ints(node, "pads", 1) or []
+    cuts = np.zeros((2, rank), int)
+    cuts[:, g.ints(node, "axes", 3) or slice(None)] = np.reshape(pads, (2, -1))
+    return g.b.pad(grad, (-cuts).ravel().tolist())

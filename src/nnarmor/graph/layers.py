@@ -1,0 +1,140 @@
+"""A model's layers, and the place after each where its neurons are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from nnarmor.graph import walk
+from nnarmor.graph.builder import Builder
+from nnarmor.graph.facts import Fact, Facts, as_float
+
+# For each kind of layer, which input holds the weights.
+_CONVOLUTIONS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3, "FusedConv": 1}
+_DENSE = {"Gemm": 1, "MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3, "QGemm": 3, "FusedGemm": 1}
+
+_ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "Elu", "Selu", "Celu", "Gelu", "Mish", "Swish"}
+_ACTIVATIONS |= {"Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Softplus", "Softsign"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+_NORMS = {"BatchNormalization", "Cast", "Identity", "Dropout"}
+_QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
+_RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+_SQUASHES = {"Softmax", "LogSoftmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution or dense layer. Values are held by name, so that a layer outlives a copy of its model."""
+
+    name: str
+    op_type: str
+    input: str
+    weight: str
+    output: str
+    tap: str  # its output after the bias, normalisation, residual sum and activation that follow
+    axis: int  # the tap's axis of neurons
+
+    @property
+    def is_dense(self) -> bool:
+        return self.op_type in _DENSE
+
+
+def _compound_activation(value: ir.Value, live: set[ir.Value], nodes: set[ir.Node]) -> ir.Value | None:
+    """The end of a SiLU, GELU or Mish that is spelt out in several nodes."""
+    inside, edge, members = {value}, [value], set()
+    while edge:
+        for node in edge.pop().consumers():
+            elementwise = node.op_type in _ACTIVATIONS | _ARITHMETIC | {"Erf", "Pow"}
+            if node in nodes and node not in members and elementwise and live.intersection(node.inputs) <= inside:
+                members.add(node)
+                inside.add(node.outputs[0])
+                edge.append(node.outputs[0])
+    exits = [v for v in inside if v.is_graph_output() or nodes.intersection(v.consumers()) - members]
+    return exits[0] if len(exits) == 1 and exits[0] is not value else None
+
+
+def _follow(
+    value: ir.Value, axis: int, facts: Facts, live: set[ir.Value], nodes: set[ir.Node], stop: str | None
+) -> tuple[str, int]:
+    """Reading a raw convolution would break its fusion with what follows, so the tap goes behind that."""
+    best, activated = (walk.name_of(value), axis), False
+    while value.name != stop and not value.is_graph_output():
+        fact, users = facts[walk.name_of(value)], [node for node in value.consumers() if node in nodes]
+        if not users:
+            break
+        node, kind = users[0], users[0].op_type
+        result, moves = facts.get(node.outputs[0].name or ""), False
+        if result is None:
+            break
+        if all(user.op_type in _QUANTISERS for user in users):
+            moves = kind == "QuantizeLinear"
+        elif activated:
+            break
+        elif len(users) > 1:
+            end = _compound_activation(value, live, nodes)
+            if end is None or facts[walk.name_of(end)].shape != fact.shape:
+                break
+            value, best, activated = end, (walk.name_of(end), axis), True
+            continue
+        elif kind == "Transpose":
+            axis, moves = list(walk.attribute(node, "perm", range(fact.rank)[::-1])).index(axis), True
+        elif kind == "Reshape" and not fact.separable and result.shape[-1:] == fact.shape[axis:]:
+            axis = result.rank - 1
+        elif kind in _ACTIVATIONS | _ARITHMETIC | _NORMS and result.shape == fact.shape:
+            activated = kind in _ACTIVATIONS
+        else:
+            break
+        value = node.outputs[0]
+        best = best if moves else (walk.name_of(value), axis)
+    return best
+
+
+def find_layers(graph: ir.Graph, outputs: Sequence[ir.Value], facts: Facts, logits: str | None) -> list[Layer]:
+    """The layers that `outputs` need, in order."""
+    ordered = walk.upstream(graph, outputs)
+    live = walk.downstream(ordered, walk.fed_inputs(graph))
+    nodes = {node for node in ordered if live.intersection(node.outputs)}
+    layers: dict[str, Layer] = {}
+    for node in ordered:
+        index = _CONVOLUTIONS.get(node.op_type) or _DENSE.get(node.op_type)
+        if index is None or node not in nodes:
+            continue
+        x, weight, output = walk.operand(node, 0), walk.operand(node, index), node.outputs[0]
+        axis = 1 if node.op_type in _CONVOLUTIONS else facts[walk.name_of(output)].rank - 1
+        if node.op_type == "MatMul" and x not in live:  # W·x
+            x, weight, axis = weight, x, axis - (facts[walk.name_of(weight)].rank > 1)
+        if weight in live or axis < 0:
+            continue
+        name = node.name if node.name and node.name not in layers else walk.name_of(output)
+        place = _follow(output, axis, facts, live, nodes, logits)
+        layers[name] = Layer(name, node.op_type, *map(walk.name_of, (x, weight, output)), *place)
+    return list(layers.values())
+
+
+def _before(value: ir.Value, kinds: set[str]) -> ir.Value:
+    while (node := value.producer()) is not None and node.op_type in kinds:
+        value = walk.operand(node, 0)
+    return value
+
+
+def find_logits(scores: ir.Value) -> ir.Value:
+    """The scores themselves, or the input of the Softmax or Sigmoid that made them."""
+    node = _before(scores, _RESHAPES | _QUANTISERS | {"Cast", "Identity"}).producer()
+    if node is None or node.op_type not in _SQUASHES:
+        return _before(scores, {"Identity"})
+    return _before(walk.operand(node, 0), {"Identity"})
+
+
+def neuron_means(b: Builder, value: ir.Value, fact: Fact, axis: int) -> tuple[ir.Value, int]:
+    """Each neuron's mean over space or tokens, and the result's rank: (N, C) or (N, C, 1, ...)."""
+    value = as_float(b, value, fact)
+    if (fact.axis, axis) == (0, 1):
+        spatial = fact.rank > 2
+        # GlobalAveragePool stays in ONNX Runtime's blocked layout, which ReduceMean would leave.
+        return b.op("GlobalAveragePool", value) if spatial else value, fact.rank
+    others = [index for index in range(fact.rank) if index not in (fact.axis, axis)]
+    if others:
+        value = b.reduce("Mean", value, others, keep=False)
+    if fact.axis is None or fact.axis == axis:
+        return b.reshape(value, [1, -1]), 2
+    return value if fact.axis < axis else b.op("Transpose", value, perm=[1, 0]), 2

@@ -1,0 +1,91 @@
+"""Questions about a graph's structure. Graphs are in topological order once loaded."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+
+def name_of(value: ir.Value) -> str:
+    assert value.name is not None
+    return value.name
+
+
+def opset(model: ir.Model) -> int:
+    return model.opset_imports.get("", 1)
+
+
+def operator(node: ir.Node) -> str:
+    """`Conv` for a standard operator, `domain::Name` for any other."""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """The values that a node reads, those that its subgraphs capture included."""
+    yield from (value for value in node.inputs if value is not None)
+    for attr in node.attributes.values():
+        if attr.type == ir.AttributeType.GRAPH:
+            for inner in attr.as_graph():
+                yield from reads(inner)
+
+
+def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """The inputs that a caller must give. Old exporters list the weights as inputs too."""
+    return [value for value in graph.inputs if value.name not in graph.initializers]
+
+
+def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    values = [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+    return {value.name: value for value in values if value.name}
+
+
+def upstream(graph: ir.Graph, targets: Iterable[ir.Value]) -> list[ir.Node]:
+    """The nodes that the targets need, in order."""
+    needed, nodes = set(targets), []
+    for node in reversed(graph):
+        if needed.intersection(node.outputs):
+            nodes.append(node)
+            needed.update(reads(node))
+    return nodes[::-1]
+
+
+def downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value], shapes: bool = False) -> set[ir.Value]:
+    """The sources, and the values that depend on their content (with `shapes`, on their size too)."""
+    reached = set(sources)
+    for node in nodes:
+        if (shapes or node.op_type not in ("Shape", "Size")) and reached.intersection(reads(node)):
+            reached.update(node.outputs)
+    return reached
+
+
+def keep_only(graph: ir.Graph, outputs: Iterable[ir.Value]) -> None:
+    """Make these the graph's outputs, and drop the nodes and weights that they do not need."""
+    outputs = list(outputs)
+    graph.outputs.clear()
+    graph.outputs.extend(outputs)
+    needed = set(upstream(graph, outputs))
+    graph.remove([node for node in graph if node not in needed], safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+            del graph.initializers[name]
+
+
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node

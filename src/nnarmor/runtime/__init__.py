@@ -1,0 +1,1 @@
+"""Running and timing a model, and reading its answer."""

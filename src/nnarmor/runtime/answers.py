@@ -1,0 +1,64 @@
+"""Which output holds a classifier's scores, and what they say."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from scipy.special import softmax
+
+from nnarmor.base.errors import InputError, some
+from nnarmor.graph import walk
+from nnarmor.graph.facts import Fact, Facts
+from nnarmor.graph.layers import find_logits
+
+_SCORE_TYPES = ("float16", "float32", "float64", "uint8", "int8")
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """`scores` is an output, and `logits` the value before its Softmax or Sigmoid, if it has one."""
+
+    scores: str
+    logits: str
+    width: int
+
+    @property
+    def classes(self) -> int:
+        """One score stands for two classes."""
+        return max(self.width, 2)
+
+    def rows(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
+        """The logits as (N, classes). One logit z becomes (0, z), whose softmax is its sigmoid."""
+        z = outputs[self.logits].reshape(-1, self.width).astype(np.float32)
+        return np.concatenate([np.zeros_like(z), z], 1) if self.width == 1 else z
+
+    def answers(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
+        return self.rows(outputs).argmax(1)
+
+    def confidences(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return softmax(self.rows(outputs), 1).max(1)
+
+
+def _is_score_row(fact: Fact | None) -> bool:
+    if fact is None or not fact.separable or fact.dtype.name not in _SCORE_TYPES:
+        return False
+    return sum(length > 1 for axis, length in enumerate(fact.shape) if axis != fact.axis) <= 1
+
+
+def find_classifier(outputs: Sequence[ir.Value], facts: Facts, chosen: str | None) -> Classifier | None:
+    """None if no output is one row of scores an image, as with a detector."""
+    names = some(f"{value.name} {value.shape or ''}".strip() for value in outputs)
+    if chosen is not None and chosen not in [value.name for value in outputs]:
+        raise InputError(f"The model has no output {chosen!r}: choose --output from {names}.")
+    rows = [v for v in outputs if chosen in (None, v.name) and _is_score_row(facts.get(walk.name_of(v)))]
+    if len({find_logits(value) for value in rows}) > 1:
+        rows = [value for value in rows if re.search("logit|prob|softmax", walk.name_of(value), re.I)]
+        if len({find_logits(value) for value in rows}) != 1:
+            raise InputError(f"Several outputs could be the class scores: choose --output from {names}.")
+    if not rows:
+        return None
+    scores = walk.name_of(rows[0])
+    return Classifier(scores, walk.name_of(find_logits(rows[0])), facts[scores].per_image)

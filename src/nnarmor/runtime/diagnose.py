@@ -1,0 +1,59 @@
+"""Catching wrong preprocessing from the labels, before it is calibrated into a model."""
+
+from typing import Any
+
+import numpy as np
+
+from nnarmor.base.errors import warn
+from nnarmor.formats.images import Images
+from nnarmor.formats.preprocessing import Pixels
+from nnarmor.formats.sources import ArraySource
+from nnarmor.runtime.subject import Subject
+
+_IMAGES, _VALUES = 200, 2**22
+_IMAGENET = {"pixel_range": (0, 1), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def _candidates(subject: Subject, images: Images) -> dict[str, dict[str, Any]]:
+    settings, plain = subject.settings, {"mean": 0, "std": 1}
+    source, colour = images.source, subject.image.channels == 3
+    if isinstance(source, ArraySource) and source.images.dtype.kind == "f" and settings.float_range is None:
+        return {
+            "--float-range 0,255": {"float_range": (0, 255)},
+            "--float-range 0,1": {"float_range": (0, 1)},
+            "--float-range 0,1 --pixel-range 0,255": {"float_range": (0, 1), "pixel_range": (0, 255)},
+            **({"--float-range 0,1 --bgr": {"float_range": (0, 1), "bgr": True}} if colour else {}),
+        }
+    found = {f"--pixel-range {a},{b}": {"pixel_range": (a, b), **plain} for a, b in ((0, 1), (0, 255), (-1, 1))}
+    if colour:
+        found["--no-bgr" if settings.bgr else "--bgr"] = {"bgr": not settings.bgr}
+        found["--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"] = _IMAGENET
+    return found
+
+
+def check_preprocessing(subject: Subject, images: Images) -> None:
+    """Warn if the accuracy is near chance, or if another common preprocessing does clearly better."""
+    classifier, labels = subject.classifier, images.labels
+    if classifier is None or labels is None:
+        return
+    values = subject.facts[subject.image.name].per_image
+    rows = images.spread(max(30, min(_IMAGES, _VALUES // values)))
+    rows, session = rows[labels[rows] >= 0], subject.session([classifier.logits])
+
+    def right(changes: dict[str, Any]) -> np.ndarray:
+        variant = images.read_with(Pixels(subject.image, subject.settings.updated(**changes)))
+        parts = [classifier.answers(session.run(b.feed)) == labels[b.rows] for b in variant.batches(rows, "Checking")]
+        return np.concatenate([np.zeros(0, bool), *parts])
+
+    now, chance = right({}), 1 / classifier.classes
+    if len(now) < 10 or now.mean() >= 0.9:
+        return
+    tried = {flags: right(changes) for flags, changes in _candidates(subject, images).items()}
+    flags, best = max(tried.items(), key=lambda item: item[1].sum())
+    gained, lost = int((best & ~now).sum()), int((now & ~best).sum())
+    start = f"The model is right on only {now.mean():.0%} of {len(now)} labelled images in {images.source.name}"
+    note = " (float arrays otherwise pass as they are, whatever --pixel-range says)" if "float" in flags else ""
+    if gained - lost > 3 * np.sqrt(gained + lost):
+        warn(f"{start}, and on {best.mean():.0%} with {flags}: that is the likely fix{note}.")
+    elif now.mean() < chance + 0.2 * (1 - chance):
+        warn(f"{start}, near chance: check --pixel-range, --mean, --std, --bgr and the order of --classes.")

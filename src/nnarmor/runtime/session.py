@@ -1,0 +1,100 @@
+"""Running a model in ONNX Runtime, whatever its batch size."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from nnarmor.base.errors import InputError, one_line
+from nnarmor.formats.images import Feed, is_per_image
+from nnarmor.formats.models import external_folder, serialize
+from nnarmor.graph import walk
+
+
+def _unknown_operators(model: ir.Model) -> list[str]:
+    known = {(schema.domain, schema.name) for schema in ort.capi._pybind_state.get_all_operator_schema()}
+    nodes = model.graph.all_nodes()
+    return sorted({walk.operator(node) for node in nodes if (node.domain, node.op_type) not in known})
+
+
+def _cause(error: Exception) -> str:
+    """ONNX Runtime's message, without the place in its source."""
+    return one_line(Exception(re.sub(r"/\S+\.(cc|h):\d+ .*?\)( const)? ", "", str(error))))
+
+
+def open_session(model: ir.Model, threads: int = 0, optimise: bool = True) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    # Idle threads that spin would take the cores from NumPy between two runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if folder := external_folder(model):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    try:
+        return ort.InferenceSession(serialize(model), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no base class
+        if unknown := _unknown_operators(model):
+            raise InputError(
+                f"ONNX Runtime does not have these operators: {', '.join(unknown)}. "
+                "Export the model with standard operators."
+            ) from error
+        raise InputError(f"ONNX Runtime cannot load the model ({_cause(error)}): export it again.") from error
+
+
+class Session:
+    """Takes any number of images, and feeds them `batch` at a time if the model insists.
+
+    With `outputs`, it returns those values, inner ones included, and runs only what they need.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        batch: int | None = None,
+        outputs: Sequence[str] | None = None,
+        threads: int = 0,
+        optimise: bool = True,
+    ) -> None:
+        if outputs is not None:
+            model = model.clone()
+            values = walk.values_by_name(model.graph)
+            walk.keep_only(model.graph, [values[name] for name in dict.fromkeys(outputs)])
+        self.batch, self.raw = batch, open_session(model, threads, optimise)
+        self.outputs = [output.name for output in self.raw.get_outputs()]
+        self._per_image = [walk.name_of(v) for v in walk.fed_inputs(model.graph) if is_per_image(v, batch)]
+
+    def _once(self, feed: Feed) -> list[np.ndarray]:
+        try:
+            return self.raw.run(None, feed)
+        except Exception as error:
+            shapes = ", ".join(f"{name} {array.shape}" for name, array in feed.items())
+            raise InputError(
+                f"The model fails on inputs of shape {shapes} ({_cause(error)}): check --size and the model."
+            ) from error
+
+    def count(self, feed: Feed) -> int:
+        return len(feed[self._per_image[0]])
+
+    def take(self, feed: Feed, rows: np.ndarray) -> Feed:
+        """The inputs for some of a batch's images."""
+        return {name: array[rows] if name in self._per_image else array for name, array in feed.items()}
+
+    def pieces(self, feed: Feed, size: int) -> list[Feed]:
+        """Feeds of exactly `size` images. The last is filled up by repeating the last image."""
+        count = self.count(feed)
+        return [self.take(feed, np.arange(i, i + size).clip(max=count - 1)) for i in range(0, count, size)]
+
+    def run(self, feed: Feed) -> dict[str, np.ndarray]:
+        count = self.count(feed)
+        if self.batch is None or count == self.batch:
+            return dict(zip(self.outputs, self._once(feed), strict=True))
+        runs = [self._once(piece) for piece in self.pieces(feed, self.batch)]
+        results = {}
+        for name, parts in zip(self.outputs, zip(*runs, strict=True), strict=True):
+            joined = np.concatenate([np.atleast_1d(part) for part in parts])
+            results[name] = joined[:count] if len(joined) == len(runs) * self.batch else joined
+        return results

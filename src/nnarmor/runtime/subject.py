@@ -1,0 +1,129 @@
+"""The model that a command works on, with all that is known about feeding and reading it."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Unpack
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError, warn
+from nnarmor.formats.image_input import dimensions, find_image_input
+from nnarmor.formats.images import Feed, Images, blank, natural_size
+from nnarmor.formats.labels import resolve_labels
+from nnarmor.formats.preprocessing import Pixels, Preprocessing, ReadOptions
+from nnarmor.formats.sources import Data, open_source
+from nnarmor.formats.tables import read_classes
+from nnarmor.graph import walk
+from nnarmor.graph.layers import Layer, find_layers
+from nnarmor.runtime.answers import Classifier, find_classifier
+from nnarmor.runtime.probe import probe
+from nnarmor.runtime.session import Session, open_session
+
+ALARM, SCORE, FAULT = "nnarmor_alarm", "nnarmor_score", "nnarmor_fault"
+
+
+class Subject:
+    """A model, its preprocessing, and what a trial run showed about it.
+
+    `options` override `settings`, which default to what the model remembers. For a model that takes
+    any image size, the first image of `data` sets the size if nothing else does.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        data: Data | None = None,
+        settings: Preprocessing | None = None,
+        /,
+        **options: Unpack[ReadOptions],
+    ) -> None:
+        if unknown := options.keys() - ReadOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self.model, self.image = model, find_image_input(model.graph)
+        classes = options.pop("classes", None)
+        settings = (settings or Preprocessing.find(model) or Preprocessing()).updated(**options)
+        if not (self.image.size or settings.size):
+            if data is None:
+                raise InputError("The model takes images of any size: choose one with --size.")
+            settings = settings.updated(size=natural_size(open_source(data, self.image), self.image))
+        self.pixels = Pixels(self.image, settings)
+        inputs = {value.name: value for value in walk.fed_inputs(model.graph)}
+        self.batch_axis = next(iter(inputs[self.image.name].shape or []), None)
+        self.batch = next(iter(dimensions(inputs.pop(self.image.name)) or []), None)
+        self._other_inputs = list(inputs.values())
+        sizes = [self.batch] if self.batch else [1, 2, 3]
+        try:
+            self.facts, self.batch = probe(model, {size: self.noise(size) for size in sizes})
+        except InputError:
+            open_session(model, optimise=False)  # if the model itself is at fault, say so in its own terms
+            raise
+        self.classifier = find_classifier(self.outputs, self.facts, settings.output)
+        if classes is not None:
+            self._name_classes(classes)
+
+    @property
+    def settings(self) -> Preprocessing:
+        return self.pixels.settings
+
+    @property
+    def outputs(self) -> list[ir.Value]:
+        """The model's own outputs, without those that nnarmor added."""
+        return [value for value in self.model.graph.outputs if value.name not in (ALARM, SCORE, FAULT)]
+
+    @property
+    def hardened(self) -> bool:
+        return {ALARM, SCORE} <= {value.name for value in self.model.graph.outputs}
+
+    def class_name(self, index: int) -> str:
+        names = self.settings.classes or ()
+        return names[index] if index < len(names) else str(index)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return find_layers(self.model.graph, self.outputs, self.facts, self.classifier and self.classifier.logits)
+
+    def need_classifier(self, purpose: str) -> Classifier:
+        if self.classifier is None:
+            raise InputError(f"{purpose} needs a classifier, and no output is one row of class scores an image.")
+        return self.classifier
+
+    def _name_classes(self, classes: str | os.PathLike[str] | Sequence[str]) -> None:
+        count = self.classifier.classes if self.classifier else None
+        names = read_classes(classes, count) if isinstance(classes, str | os.PathLike) else list(map(str, classes))
+        if count not in (None, len(names)):
+            raise InputError(f"{len(names)} class names are given and the model has {count}: give one a class.")
+        self.pixels.settings = self.settings.updated(classes=names)
+
+    def noise(self, count: int) -> Feed:
+        """Random images, for trial runs."""
+        shape = (count, self.image.channels, *(self.pixels.size or ()))
+        x = self.pixels.to_input(np.random.default_rng(0).random(shape, np.float32))
+        return {self.image.name: x, **{walk.name_of(v): blank(v, count, self.batch) for v in self._other_inputs}}
+
+    def images(self, data: Data, labelled: bool = True) -> Images:
+        """Open a source. If it names the classes and nothing else has, the names are kept."""
+        source, labels = open_source(data, self.image), None
+        if labelled and self.classifier:
+            labels, names = resolve_labels(source, self.settings.classes, self.classifier.classes)
+            if names and not self.settings.classes:
+                self._name_classes(names)
+            elif names:
+                warn(f"The classes in {source.name} are not named as the model's: they count in sorted order.")
+        return Images(source, self.pixels, labels, self._other_inputs, self.batch)
+
+    def session(self, outputs: Sequence[str] | None = None, threads: int = 0) -> Session:
+        return Session(self.model, self.batch, outputs, threads)
+
+    def constants(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Values that do not depend on the image: weights, and whatever is computed from them."""
+        stored = {name: value.const_value for name, value in self.model.graph.initializers.items()}
+        found = {name: tensor.numpy() for name in names if (tensor := stored.get(name)) is not None}
+        if rest := [name for name in names if name not in found]:
+            found |= Session(self.model, self.batch, rest, optimise=False).run(self.noise(self.batch or 1))
+        return found
+
+    def constant(self, value: ir.Value) -> np.ndarray:
+        tensor, name = ir.convenience.get_const_tensor(value), walk.name_of(value)
+        return self.constants([name])[name] if tensor is None else tensor.numpy()

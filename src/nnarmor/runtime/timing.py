@@ -1,0 +1,51 @@
+"""The cost of one model beside another, measured in alternation on one thread."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import bdtr
+
+from nnarmor.base.rates import Estimate
+from nnarmor.formats.images import Feed
+from nnarmor.runtime.session import Session
+
+_LEAST_PAIRS = 6  # the fewest whose extremes hold the median with 95% confidence
+
+
+@dataclass(frozen=True)
+class Cost:
+    batch: int
+    ratio: Estimate  # the median of paired ratios
+    plain_seconds: float
+    seconds: float
+
+
+def _seconds(run: Callable[[], object], repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats
+
+
+def compare(plain: Callable[[], object], other: Callable[[], object], batch: int, seconds: float) -> Cost:
+    plain(), other()
+    repeats = max(1, round(0.01 / _seconds(plain)))  # turns long enough for each to warm its caches
+    pairs: list[tuple[float, float]] = []
+    end = time.perf_counter() + seconds
+    while len(pairs) < _LEAST_PAIRS or time.perf_counter() < end:
+        order = (plain, other) if len(pairs) % 2 else (other, plain)
+        taken = {run: _seconds(run, repeats) for run in order}
+        pairs.append((taken[plain], taken[other]))
+    base, timed = np.array(pairs).T
+    ratios = np.sort(timed / base)
+    outside = int((bdtr(np.arange(len(ratios)), len(ratios), 0.5) <= 0.025).sum()) - 1
+    ratio = Estimate(float(np.median(ratios)), float(ratios[outside]), float(ratios[-1 - outside]))
+    return Cost(batch, ratio, float(np.median(base)), float(np.median(timed)))
+
+
+def compare_sessions(plain: Session, other: Session, feed: Feed, batch: int, seconds: float) -> Cost:
+    """Time `batch` images, taken in turn from `feed`. Both sessions should have one thread."""
+    feed = plain.take(feed, np.arange(batch) % plain.count(feed))
+    return compare(lambda: plain.raw.run(None, feed), lambda: other.raw.run(None, feed), batch, seconds)

@@ -1,0 +1,82 @@
+"""An ONNX model as a PyTorch module, for whatever needs gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from nnarmor.base.errors import InputError, one_line
+from nnarmor.graph import walk
+from nnarmor.runtime.torch_ops import OPERATORS, Call
+from nnarmor.runtime.torch_ops.table import to_tensor
+
+
+def _attributes(node: ir.Node) -> dict[str, Any]:
+    return {
+        name: to_tensor(attr.value.numpy()) if attr.type == ir.AttributeType.TENSOR else attr.value
+        for name, attr in node.attributes.items()
+    }
+
+
+def _constant(node: ir.Node) -> np.ndarray:
+    tensor = ir.convenience.get_const_tensor(node.outputs[0])
+    assert tensor is not None
+    return tensor.numpy()
+
+
+class TorchModel(torch.nn.Module):
+    """Takes the graph's inputs in order, and returns a tuple of `outputs` (by default the graph's own).
+
+    Only the nodes that those outputs need are converted. Weights are buffers, so no gradient is
+    spent on them; `weight(name)` finds one by its ONNX name.
+    """
+
+    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None) -> None:
+        super().__init__()
+        graph, values = model.graph, walk.values_by_name(model.graph)
+        self.inputs = [walk.name_of(value) for value in walk.fed_inputs(graph)]
+        self.outputs = list(outputs or map(walk.name_of, graph.outputs))
+        nodes = walk.upstream(graph, [values[name] for name in self.outputs])
+        missing = {walk.operator(node) for node in nodes} - {"Constant", *OPERATORS}
+        if missing:
+            raise InputError(
+                f"Gradients cannot pass through these operators: {', '.join(sorted(missing))}. "
+                "Use a float export of the model without them."
+            )
+        arrays = {name: v.const_value.numpy() for name, v in graph.initializers.items() if v.const_value}
+        arrays |= {walk.name_of(n.outputs[0]): _constant(n) for n in nodes if n.op_type == "Constant"}
+        self._keys = {name: f"weight{index}" for index, name in enumerate(arrays)}  # names may hold dots
+        for name, array in arrays.items():
+            self.register_buffer(self._keys[name], to_tensor(array))
+        self._steps = [
+            (
+                node.op_type,
+                Call(_attributes(node), walk.opset(model), len(node.outputs)),
+                [value.name if value else None for value in node.inputs],
+                [value.name for value in node.outputs],
+            )
+            for node in nodes
+            if node.op_type != "Constant"
+        ]
+        self._last_read = {name: index for index, step in enumerate(self._steps) for name in step[2]}
+        self.eval()
+
+    def weight(self, name: str) -> Tensor:
+        return getattr(self, self._keys[name])
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        known: dict[str | None, Any] = {name: self.weight(name) for name in self._keys}
+        known.update(zip(self.inputs, inputs, strict=True))
+        for index, (op_type, call, reads, writes) in enumerate(self._steps):
+            try:
+                result = OPERATORS[op_type](call, *(known[name] if name else None for name in reads))
+            except NotImplementedError as error:
+                raise InputError(f"PyTorch cannot run this model's {op_type}: {one_line(error)}.") from error
+            known.update(zip(writes, result if isinstance(result, tuple) else (result,), strict=False))
+            for name in reads:
+                if self._last_read[name] == index and name not in self.outputs:
+                    known.pop(name, None)
+        return tuple(known[name] for name in self.outputs)

@@ -1,0 +1,137 @@
+"""Dense and convolution layers, pooling and normalisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nnarmor.graph.windows import Window, window
+from nnarmor.runtime.torch_ops.table import OPERATORS, Call, implements, pad_list
+
+OPERATORS.update(
+    MatMul=lambda call, a, b: a @ b,
+    Einsum=lambda call, *xs: torch.einsum(call.get("equation"), *xs),
+    GlobalAveragePool=lambda call, x: x.mean(tuple(range(2, x.ndim)), keepdim=True),
+    GlobalMaxPool=lambda call, x: x.amax(tuple(range(2, x.ndim)), keepdim=True),
+)
+
+
+def _for_rank(name: str, x: Tensor) -> Any:
+    return getattr(functional, f"{name}{x.ndim - 2}d")
+
+
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+@implements("Gemm")
+def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
+    product = (a.T if call.get("transA") else a) @ (b.T if call.get("transB") else b)
+    if alpha != 1:
+        product = product * alpha
+    return product if c is None else product + (c if beta == 1 else c * beta)
+
+
+@implements("Conv")
+def conv(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    w = window(call.attributes, x.shape[2:], weight.shape[2:])
+    padding = w.before
+    if w.before != w.after:
+        x, padding = functional.pad(x, pad_list(w.before, w.after)), [0] * len(padding)
+    return _for_rank("conv", x)(x, weight, bias, w.strides, padding, w.dilations, call.get("group", 1))
+
+
+@implements("ConvTranspose")
+def conv_transpose(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rank = x.ndim - 2
+    strides, dilations = call.get("strides", [1] * rank), call.get("dilations", [1] * rank)
+    extra = call.get("output_padding", [0] * rank)
+    y = _for_rank("conv_transpose", x)(x, weight, None, strides, 0, 0, call.get("group", 1), dilations)
+    mode, size = call.get("auto_pad", "NOTSET"), call.get("output_shape")
+    if size is None and mode.startswith("SAME"):
+        size = [length * stride for length, stride in zip(x.shape[2:], strides, strict=True)]
+    pads = list(call.get("pads", [0] * 2 * rank))
+    for axis, wanted in enumerate(size[-rank:] if size else []):
+        total = y.shape[2 + axis] + extra[axis] - wanted
+        pads[axis] = max(0, total // 2 if mode == "SAME_UPPER" else total - total // 2)
+        pads[rank + axis] = total - pads[axis]
+    after = [more - cut for more, cut in zip(extra, pads[rank:], strict=True)]
+    y = functional.pad(y, pad_list([-cut for cut in pads[:rank]], after))
+    return y if bias is None else y + _per_channel(bias, y)
+
+
+def _padded(x: Tensor, w: Window, value: float) -> Tensor:
+    after = [a + b for a, b in zip(w.after, w.overhang, strict=True)]
+    return functional.pad(x, pad_list(w.before, after), value=value) if any(w.before + after) else x
+
+
+@implements("MaxPool")
+def max_pool(call: Call, x: Tensor) -> Tensor:
+    if call.outputs > 1:
+        raise NotImplementedError("the indices of MaxPool")
+    w = window(call.attributes, x.shape[2:], call.get("kernel_shape"))
+    padded = _padded(x if x.is_floating_point() else x.float(), w, -torch.inf)
+    return _for_rank("max_pool", x)(padded, w.kernel, w.strides, 0, w.dilations).to(x.dtype)
+
+
+def _window_mean(x: Tensor, w: Window) -> Tensor:
+    if set(w.dilations) == {1}:
+        return _for_rank("avg_pool", x)(x, w.kernel, w.strides)
+    ones = x.new_ones(x.shape[1], 1, *w.kernel)
+    return _for_rank("conv", x)(x, ones / ones[0].numel(), None, w.strides, 0, w.dilations, x.shape[1])
+
+
+@implements("AveragePool")
+def average_pool(call: Call, x: Tensor) -> Tensor:
+    w = window(call.attributes, x.shape[2:], call.get("kernel_shape"))
+    mean = _window_mean(_padded(x, w, 0.0), w)
+    if not any(w.before + w.after + w.overhang):
+        return mean
+    counted = torch.ones(1, 1, *x.shape[2:], dtype=x.dtype, device=x.device)
+    counted = functional.pad(counted, pad_list(w.before, w.after), value=call.get("count_include_pad", 0))
+    return mean / _window_mean(functional.pad(counted, pad_list([0] * len(w.kernel), w.overhang)), w)
+
+
+@implements("BatchNormalization")
+def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    if call.get("training_mode"):
+        raise NotImplementedError("BatchNormalization left in training mode; export for inference")
+    momentum, epsilon = 1 - call.get("momentum", 0.9), call.get("epsilon", 1e-5)
+    return functional.batch_norm(x, mean, variance, scale, bias, call.training, momentum, epsilon)
+
+
+@implements("InstanceNormalization")
+def instance_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return functional.group_norm(x, x.shape[1], scale, bias, call.get("epsilon", 1e-5))
+
+
+@implements("GroupNormalization")
+def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    repeats = x.shape[1] // len(scale)  # before opset 21, one scale a group
+    scale, bias = scale.repeat_interleave(repeats), bias.repeat_interleave(repeats)
+    return functional.group_norm(x, call.get("num_groups"), scale, bias, call.get("epsilon", 1e-5))
+
+
+@implements("LayerNormalization")
+def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
+    axes = tuple(range(call.get("axis", -1) % x.ndim, x.ndim))
+    mean = x.mean(axes, keepdim=True)
+    centred = x - mean
+    inverse = torch.rsqrt((centred**2).mean(axes, keepdim=True) + call.get("epsilon", 1e-5))
+    y = centred * inverse * scale
+    return y if bias is None else y + bias, mean, inverse
+
+
+@implements("LRN")
+def local_response_norm(call: Call, x: Tensor) -> Tensor:
+    size = call.get("size")
+    squares = functional.pad((x * x).movedim(1, -1), [(size - 1) // 2, size // 2])
+    mean = squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)
+    return x / (call.get("bias", 1.0) + call.get("alpha", 1e-4) * mean) ** call.get("beta", 0.75)
+
+
+@implements("LpNormalization")
+def lp_norm(call: Call, x: Tensor) -> Tensor:
+    return functional.normalize(x, call.get("p", 2), call.get("axis", -1), eps=1e-30)

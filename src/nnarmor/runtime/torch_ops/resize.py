@@ -1,0 +1,75 @@
+"""Resize, as one small matrix for each axis that changes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnarmor.runtime.torch_ops.table import Call, implements
+
+
+def _sources(call: Call, old: int, new: int, scale: float) -> np.ndarray:
+    """Where on the old axis each new element lies."""
+    at = np.arange(new, dtype=np.float64)
+    mode = call.get("coordinate_transformation_mode", "half_pixel" if call.opset > 10 else "asymmetric")
+    if mode == "asymmetric":
+        return at / scale
+    if mode == "align_corners":
+        return at * (old - 1) / (old * scale - 1) if new > 1 else at
+    if mode == "tf_half_pixel_for_nn":
+        return (at + 0.5) / scale
+    if mode == "half_pixel_symmetric":
+        return old / 2 * (1 - new / (old * scale)) + (at + 0.5) / scale - 0.5
+    if mode == "half_pixel" or mode == "pytorch_half_pixel":
+        return (at + 0.5) / scale - 0.5 if new > 1 or mode == "half_pixel" else at
+    raise NotImplementedError(f"Resize with {mode}")
+
+
+def _nearest(call: Call, sources: np.ndarray, scale: float) -> np.ndarray:
+    legacy = "floor" if scale >= 1 else "ceil"
+    mode = call.get("nearest_mode", "round_prefer_floor" if call.opset > 10 else legacy)
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0.0)
+    return (np.ceil if mode in ("round_prefer_floor", "ceil") else np.floor)(sources + shift)
+
+
+def _matrix(call: Call, sources: np.ndarray, old: int, scale: float) -> np.ndarray:
+    stretch = min(scale, 1.0) if call.get("antialias") else 1.0
+    margin = int(np.ceil(2 / stretch)) + 1
+    grid = np.arange(-margin, old + margin)
+    d = np.abs(sources[:, None] - grid) * stretch
+    if call.get("mode") == "cubic":
+        a = call.get("cubic_coeff_a", -0.75)
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
+    else:
+        weights = np.maximum(1 - d, 0)
+    if call.get("exclude_outside"):
+        weights = weights * ((grid >= 0) & (grid < old))
+    return weights / weights.sum(1, keepdims=True) @ np.eye(old)[np.clip(grid, 0, old - 1)]
+
+
+@implements("Resize", "Upsample")
+def resize(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
+    listed = [None if value is None else value.tolist() for value in given]
+    scales, sizes = [*(listed[1:] if call.opset > 10 else listed), None, None][:2]
+    axes = [axis % x.ndim for axis in call.get("axes") or range(x.ndim)]
+    olds = np.array([x.shape[axis] for axis in axes])
+    if sizes:
+        factors, news = np.array(sizes) / olds, np.array(sizes)
+        policy = call.get("keep_aspect_ratio_policy", "stretch")
+        if policy != "stretch":
+            factors[:] = factors.min() if policy == "not_larger" else factors.max()
+            news = np.floor(factors * olds + 0.5)
+    else:
+        factors = np.array(scales or call.get("scales"))
+        news = np.floor((factors * olds).astype(np.float32))
+    for axis, old, new, scale in zip(axes, olds.tolist(), news.astype(int), factors, strict=True):
+        if scale == 1:
+            continue
+        sources = _sources(call, old, new, scale)
+        if call.get("mode", "nearest") == "nearest":
+            rows = np.clip(_nearest(call, sources, scale), 0, old - 1).astype(np.int64)
+            x = x.index_select(axis, torch.as_tensor(rows, device=x.device))
+        else:
+            matrix = torch.as_tensor(_matrix(call, sources, old, scale).T, dtype=x.dtype, device=x.device)
+            x = (x.movedim(axis, -1) @ matrix).movedim(-1, axis)
+    return x

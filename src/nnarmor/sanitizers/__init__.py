@@ -1,0 +1,1 @@
+"""Runtime sanitizers: record normal behaviour, fit checks to it, and insert them into the model."""

@@ -1,0 +1,51 @@
+"""Why an image alarmed: which checks, and which layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.graph import walk
+from nnarmor.runtime.subject import SCORE
+from nnarmor.sanitizers.insert import NON_FINITE, SanitizerRecord, StoredCheck
+
+_LAYERS = 3
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A check that passed its threshold of 1, and the layers that were furthest from normal."""
+
+    check: str
+    score: float
+    layers: list[str]
+
+
+class Explainer:
+    """`values` names the inner values to fetch. It is empty if another tool has renamed them."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._record = record = SanitizerRecord.find(model)
+        names = [record.values, *(c.evidence for c in record.checks if c.evidence)] if record else []
+        self.values = names if walk.values_by_name(model.graph).keys() >= set(names) else []
+
+    def _layers(self, check: StoredCheck, outputs: dict[str, np.ndarray], row: int) -> list[str]:
+        if check.evidence is None or self._record is None:
+            return check.layers[:_LAYERS]
+        names, widths = zip(*self._record.neurons, strict=True)
+        parts = np.split(outputs[check.evidence][row].astype(np.float64), np.cumsum(widths)[:-1])
+        blame = {name: np.square(part).mean() for name, part in zip(names, parts, strict=True)}
+        blamed = [name for name in check.layers if blame.get(name, 0) > 0]
+        return sorted(blamed, key=lambda name: -blame[name])[:_LAYERS]
+
+    def reasons(self, outputs: dict[str, np.ndarray], row: int) -> list[Reason]:
+        if not (self._record and self.values):
+            return []
+        values = outputs[self._record.values][row]
+        if not np.isfinite(values).all():
+            return [Reason("non-finite", min(float(outputs[SCORE][row]), NON_FINITE), [])]
+        return [
+            Reason(self._record.checks[i].name, float(values[i]), self._layers(self._record.checks[i], outputs, row))
+            for i in np.argsort(-values)
+            if values[i] > 1
+        ]

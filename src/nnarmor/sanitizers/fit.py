@@ -1,0 +1,176 @@
+"""From a profile to a sanitizer: which scores, how they add up to checks, and where each check alarms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnarmor.base.errors import InputError
+from nnarmor.runtime.subject import Subject
+from nnarmor.sanitizers.groups import group_classes
+from nnarmor.sanitizers.options import Options
+from nnarmor.sanitizers.profile import Profile, Records
+from nnarmor.sanitizers.scores.energy import Energy
+from nnarmor.sanitizers.scores.excess import Excess
+from nnarmor.sanitizers.scores.gradient import GradientNorm
+from nnarmor.sanitizers.scores.mahalanobis import Mahalanobis
+from nnarmor.sanitizers.scores.neighbours import Neighbours
+from nnarmor.sanitizers.scores.outside import Outside
+from nnarmor.sanitizers.scores.score import Neurons, Score
+from nnarmor.sanitizers.scores.second_pass import SecondPass
+from nnarmor.sanitizers.scores.spread import Spread
+from nnarmor.sanitizers.scores.surprise import Surprise
+from nnarmor.sanitizers.taps import head, pruned
+from nnarmor.sanitizers.thresholds import conformal
+
+# The most values in one table of class rows. Past it, similar classes share a row.
+_DEFAULT_TABLE, _FORWARD_TABLE = 2**18, 2**23
+_PRIOR = 20  # a class's own statistics count for half once it has this many scaling images
+
+
+@dataclass(frozen=True)
+class Term:
+    """A score's part in a check: as it is, or standardised over all images or within the predicted class."""
+
+    score: Score
+    weight: float = 1.0
+    standard: str | None = None  # None, "overall" or "class"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    terms: Sequence[Term]
+    share: float  # of the false-alarm budget
+    step: float = 0.0  # the least difference that counts; rounding is allowed for anyway
+
+
+@dataclass(frozen=True)
+class Sanitizer:
+    """checks = ((terms - centres[group]) * gains[group]) @ weights + bias. A check alarms above 1."""
+
+    neurons: Neurons
+    checks: Sequence[Check]
+    centres: np.ndarray
+    gains: np.ndarray
+    weights: np.ndarray
+    bias: np.ndarray
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for check in self.checks for term in check.terms]
+
+    def reference(self, records: Records) -> np.ndarray:
+        """Each check's value in NumPy, (images, checks)."""
+        rows = self.neurons.groups.row[records.predicted]
+        return ((_values(self.terms, records) - self.centres[rows]) * self.gains[rows]) @ self.weights + self.bias
+
+
+def _values(terms: Sequence[Term], records: Records) -> np.ndarray:
+    scores = {score: score.reference(records) for score in {term.score for term in terms}}
+    return np.stack([scores[term.score] for term in terms], 1).astype(np.float64)
+
+
+def _gradient(profile: Profile, options: Options) -> GradientNorm:
+    header = profile.header
+    depth = min(options.layers or header.all_layers, header.all_layers)
+    if not 0 < depth <= len(header.gradient_layers):
+        raise InputError(
+            f"The profile has gradients for the last {len(header.gradient_layers)} layers, and {depth} are "
+            "asked for: give fewer --layers, or record it again with --data."
+        )
+    return GradientNorm(header.gradient_layers[:depth], options.norm)
+
+
+def _default_checks(subject: Subject, neurons: Neurons, options: Options) -> list[Check]:
+    """Weights and shares were chosen on development images; see docs/results.md."""
+    distance, unfamiliar = Mahalanobis(neurons), [Term(Neighbours(neurons), 1.0, "overall")]
+    checks = [Check("range", [Term(Excess(neurons))], 0.07, 0.01), Check("distance", [Term(distance)], 0.05)]
+    if subject.classifier:
+        last = head(subject)
+        cheap = neurons.profile.header.gradient_layers and last and last.is_dense
+        strength = _gradient(neurons.profile, options) if cheap or options.layers != 1 else Spread()
+        excited = [Term(strength, 1.0, "class"), Term(Surprise(neurons), 1.0, "class"), Term(distance, 0.5, "class")]
+        checks.append(Check("overconfident", excited, 0.3))
+        unfamiliar.append(Term(Energy(subject.classifier.width == 1), 0.5, "overall"))
+    return [*checks, Check("unfamiliar", unfamiliar, 0.58)]
+
+
+def _checks(subject: Subject, neurons: Neurons, options: Options) -> list[Check]:
+    profile = neurons.profile
+    checks = _default_checks(subject, neurons, options) if options.sanitizer == "default" else []
+    if options.forward:
+        checks.append(Check("forward", [Term(Outside(neurons))], 1.0, 0.5))
+    if options.backward:
+        subject.need_classifier("The backward check")
+        norm = _gradient(profile, options)
+        checks += [Check("gradient-high", [Term(norm)], 0.5), Check("gradient-low", [Term(norm, -1.0)], 0.5)]
+    if options.thorough:
+        subject.need_classifier("--thorough")
+        assert profile.header.change is not None
+        second = Term(SecondPass(profile, profile.header.change))
+        checks.append(Check("second-pass", [second], 1.5 * sum(check.share for check in checks)))
+    return checks
+
+
+def _standardise(terms: Sequence[Term], neurons: Neurons) -> tuple[np.ndarray, np.ndarray]:
+    scaling, count = neurons.profile.scaling, len(neurons.groups.members)
+    rows, values = neurons.groups.row[scaling.predicted], _values(terms, scaling)
+    sizes = np.bincount(rows, minlength=count) + _PRIOR
+    centres, gains = np.zeros((count, len(terms))), np.ones((count, len(terms)))
+    for index, (term, column) in enumerate(zip(terms, values.T, strict=True)):
+        if term.standard is None:
+            continue
+        centre, variance = np.full(count, column.mean()), np.full(count, column.var())
+        if term.standard == "class":
+            centre += np.bincount(rows, column - column.mean(), count) / sizes
+            squares = (column - centre[rows]) ** 2
+            variance = (np.bincount(rows, squares, count) + _PRIOR * squares.mean()) / sizes
+        centres[:, index], gains[:, index] = centre, 1 / (np.sqrt(variance) + 1e-3 * np.abs(centre) + 1e-9)
+    return centres, gains
+
+
+def _paper_thresholds(checks: Sequence[Check], scaling: Records, raw: np.ndarray, options: Options) -> np.ndarray:
+    thresholds = []
+    for check, column in zip(checks, raw.T, strict=True):
+        score = check.terms[0].score
+        if isinstance(score, Outside):
+            assert options.tolerance is not None
+            counts = score.widen(scaling) or [0]
+            thresholds.append(np.floor((1 - options.tolerance) * min(counts) + options.tolerance * max(counts)))
+        else:
+            assert options.band is not None
+            high = check.name == "gradient-high"
+            thresholds.append(np.percentile(column, options.band[1] if high else 100 - options.band[0]))
+    return np.array(thresholds)
+
+
+def fit(subject: Subject, profile: Profile, options: Options) -> Sanitizer:
+    header, default = profile.header, options.sanitizer == "default"
+    taps = pruned(profile.taps(header.default_taps if default else header.layer_taps), options.prune)
+    taps = taps if default or options.forward else []
+    width = sum(tap.neurons for tap in taps)
+    most = (_DEFAULT_TABLE if default else _FORWARD_TABLE) // width if taps else 0
+    neurons = Neurons(profile, taps, group_classes(profile, most, subject.settings.classes))
+    checks = _checks(subject, neurons, options)
+    terms = [term for check in checks for term in check.terms]
+    weights = np.array([[term.weight * (term in check.terms) for check in checks] for term in terms])
+    unscaled = Sanitizer(neurons, checks, *_standardise(terms, neurons), weights, np.zeros(len(checks)))
+
+    raw = unscaled.reference(profile.scaling)
+    shares = np.array([check.share for check in checks]) / sum(check.share for check in checks)
+    # 0 on the final scale: a check's own share of normal images lies above it.
+    zeros = np.array([np.quantile(c, 1 - min(share, 0.5)) for c, share in zip(raw.T, shares, strict=True)])
+    steps = np.array([check.step for check in checks]) + 1e-3 * raw.std(0) + 1e-5 * np.abs(raw).mean(0) + 1e-9
+    if options.false_alarm is None:
+        thresholds = _paper_thresholds(checks, profile.scaling, raw, options)
+    else:
+        middle = np.median(raw, 0)
+        widths = np.quantile(raw, 0.99, 0) - middle + steps
+        held_out = (unscaled.reference(profile.threshold) - middle) / widths
+        thresholds = conformal(held_out, shares.tolist(), options.false_alarm) * widths + middle
+    # The step keeps an image that ties with the threshold quiet on any CPU. It can only lower the rate.
+    spans = np.maximum(thresholds - zeros, 0.5 * raw.std(0)) + steps
+    return Sanitizer(
+        neurons, checks, unscaled.centres, unscaled.gains, weights / spans, 1 - (thresholds + steps) / spans
+    )

@@ -1,0 +1,111 @@
+"""The pass that writes a fitted sanitizer into a model, and the one that takes it out."""
+
+from typing import ClassVar
+
+import numpy as np
+import onnx_ir as ir
+from pydantic import BaseModel
+
+from nnarmor.base.errors import InputError
+from nnarmor.formats.stored import Stored
+from nnarmor.graph import walk
+from nnarmor.graph.facts import as_float
+from nnarmor.runtime.subject import ALARM, FAULT, SCORE, Subject
+from nnarmor.sanitizers.fit import Sanitizer
+from nnarmor.sanitizers.options import Options
+from nnarmor.sanitizers.scores.score import Wiring
+
+NON_FINITE = 1e9  # the score of an image that holds or gives NaN or infinity
+
+
+class StoredCheck(BaseModel):
+    name: str
+    layers: list[str]
+    evidence: str | None  # an inner value, (images, neurons)
+
+
+class SanitizerRecord(Stored):
+    """How a model was hardened, and the inner values that explain an alarm."""
+
+    KEY: ClassVar[str] = "nnarmor.sanitizer"
+
+    options: Options
+    change: str | None
+    validated: bool
+    shared_images: int
+    threshold_images: int
+    neurons: list[tuple[str, int]]  # each layer that is read, and its number of neurons
+    checks: list[StoredCheck]
+    values: str  # an inner value, (images, checks); a check alarms above 1
+
+
+def strip(model: ir.Model) -> None:
+    """Remove an earlier sanitizer. Whatever feeds another output stays."""
+    graph = model.graph
+    if model.metadata_props.get(SanitizerRecord.KEY) is not None:
+        SanitizerRecord.find(model)  # refuses a newer format
+        del model.metadata_props[SanitizerRecord.KEY]
+        walk.keep_only(graph, [value for value in graph.outputs if value.name not in (ALARM, SCORE)])
+    for value in (*walk.fed_inputs(graph), *graph.outputs):
+        if value.name in (ALARM, SCORE):
+            raise InputError(
+                f"The model has an input or output named {value.name}, and no record that nnarmor added it: "
+                "harden the original model, or rename that value."
+            )
+    walk.keep_only(graph, graph.outputs)
+
+
+def _guards(w: Wiring, sanitizer: Sanitizer) -> list[ir.Value]:
+    """Sums that are not finite if an input, a tap or a logit is not. ReLU and comparisons would hide a NaN."""
+    b, subject = w.b, w.subject
+    rows = [w.neurons] if sanitizer.neurons.taps else []
+    rows += [w.logits] if subject.classifier else []
+    for value in walk.fed_inputs(w.model.graph):
+        fact = subject.facts.get(walk.name_of(value))
+        if fact and fact.dtype.kind == "f" and fact.axis == 0:
+            x = as_float(b, value, fact)
+            rows.append(x if fact.rank == 2 else b.op("Flatten", x))
+    return [b.reduce("SumSquare", row) for row in rows]
+
+
+def insert(subject: Subject, sanitizer: Sanitizer, options: Options) -> ir.Model:
+    """A copy of the subject's model with the two new outputs."""
+    w = Wiring(subject, sanitizer.neurons)
+    b, graph, terms = w.b, w.model.graph, sanitizer.terms
+    built = {score: score.build(w) for score in dict.fromkeys(term.score for term in terms)}
+    guards = _guards(w, sanitizer)
+    values = b.concat([*(built[term.score] for term in terms), *guards])
+    if any(term.standard for term in terms):
+        centres, gains = (np.pad(t, [(0, 0), (0, len(guards))]) for t in (sanitizer.centres, sanitizer.gains))
+        values = b.op("Mul", b.op("Sub", values, w.by_group(centres)), w.by_group(gains))
+    # The guards have zero weight, and zero times NaN or infinity is NaN in every check.
+    checks = b.op("Gemm", values, np.pad(sanitizer.weights, [(0, len(guards)), (0, 0)]), sanitizer.bias)
+    finite = b.op("Less", b.reduce("L1", checks, keep=False), NON_FINITE)
+    score = b.keep_or(finite, b.reduce("Max", checks, keep=False), NON_FINITE)
+
+    later = [value for value in graph.outputs if value.name == FAULT]
+    for value in later:
+        graph.outputs.remove(value)
+    b.output(b.op("Greater", score, 1.0), ALARM, ir.DataType.BOOL, [subject.batch_axis])
+    b.output(score, SCORE, ir.DataType.FLOAT, [subject.batch_axis])
+    graph.outputs.extend(later)
+
+    stored = []
+    for check in sanitizer.checks:
+        scores = [term.score for term in check.terms]
+        evidence = next((walk.name_of(score.evidence) for score in scores if score.evidence), None)
+        layers = list(dict.fromkeys(layer for score in scores for layer in score.layers))
+        stored.append(StoredCheck(name=check.name, layers=layers, evidence=evidence))
+    profile = sanitizer.neurons.profile
+    SanitizerRecord(
+        options=options,
+        change=profile.header.change if options.thorough else None,
+        validated=profile.header.validated,
+        shared_images=profile.header.shared_images,
+        threshold_images=len(profile.threshold),
+        neurons=[(tap.layer, tap.neurons) for tap in sanitizer.neurons.taps],
+        checks=stored,
+        values=walk.name_of(checks),
+    ).store(w.model)
+    subject.settings.store(w.model)
+    return w.model

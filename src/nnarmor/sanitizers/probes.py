@@ -1,0 +1,93 @@
+"""The nodes that read a model from inside. Recording and checking share them."""
+
+from functools import cached_property
+
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError
+from nnarmor.graph import gradient_layers, walk
+from nnarmor.graph.builder import Builder
+from nnarmor.graph.facts import as_float
+from nnarmor.graph.gradient import Backward
+from nnarmor.graph.layers import Layer
+from nnarmor.runtime.subject import Subject
+from nnarmor.sanitizers.changes import build_change
+
+
+def last_layers(subject: Subject) -> list[list[Layer]]:
+    """The layers behind the logits, last first. Layers that share their weights count as one."""
+    graph = subject.model.graph
+    groups: dict[str, list[Layer]] = {}
+    logits = walk.values_by_name(graph)[subject.need_classifier("The backward check").logits]
+    needed = {node.outputs[0].name for node in walk.upstream(graph, [logits])}
+    for layer in reversed(subject.layers):
+        if layer.output in needed:
+            groups.setdefault(layer.weight, []).append(layer)
+    return list(groups.values())
+
+
+class Probes:
+    """Builds on a copy of the subject's model; each part is added once, when first asked for."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.model = subject, subject.model.clone()
+        self.b = Builder(self.model, "sanitizer")
+        self._values = walk.values_by_name(self.model.graph)
+        self.image = self._values[subject.image.name]
+
+    def _logit_rows(self, value: ir.Value) -> ir.Value:
+        classifier = self.subject.need_classifier("This check")
+        fact = self.subject.facts[classifier.logits]
+        rows = as_float(self.b, value, fact, like=self._raw_logits)
+        if fact.shape != (fact.batch, fact.per_image):
+            rows = self.b.reshape(rows, [-1, fact.per_image])
+        return self.b.pad(rows, [0, 1, 0, 0]) if classifier.width == 1 else rows
+
+    @cached_property
+    def _raw_logits(self) -> ir.Value:
+        return self._values[self.subject.need_classifier("This check").logits]
+
+    @cached_property
+    def logits(self) -> ir.Value:
+        """(images, classes), as `Classifier.rows` gives them."""
+        return self._logit_rows(self._raw_logits)
+
+    def second_logits(self, change: str) -> ir.Value:
+        """The logits of a second pass, which shares the first one's weights."""
+        needed = walk.upstream(self.model.graph, [self._raw_logits])
+        live = walk.downstream(needed, [self.image])
+        nodes = [node for node in needed if live.intersection(node.outputs)]
+        if branching := {n.op_type for n in nodes if len(list(walk.reads(n))) > sum(map(bool, n.inputs))}:
+            raise InputError(f"--thorough cannot copy the model's {', '.join(sorted(branching))}: drop the flag.")
+        twins = self.b.copy(nodes, {self.image: build_change(self.b, self.image, self.subject.image, change)})
+        return self._logit_rows(twins[self._raw_logits])
+
+    def gradient_factors(self, depth: int | None) -> list[list[ir.Value]]:
+        """For each of the last layers, the gradient of KL(uniform, softmax) by its weights, in factors."""
+        subject, b = self.subject, self.b
+        classifier = subject.need_classifier("The backward check")
+        groups = last_layers(subject)[:depth]
+        layers = [layer for group in groups for layer in group]
+        others = {layer.op_type for layer in layers} - {"Conv", "Gemm", "MatMul"}
+        if others or not layers:
+            raise InputError(
+                f"The backward check needs float or QDQ Conv, Gemm or MatMul layers, and the model has "
+                f"{', '.join(sorted(others)) or 'none'}: use --sanitizer default or forward."
+            )
+        g = Backward(b, subject.facts, subject.constant)
+        top = b.op("Sub", b.op("Softmax", self.logits, axis=1), 1 / classifier.classes)
+        top = b.slice(top, [1], [2], [1]) if classifier.width == 1 else top
+        if subject.facts[classifier.logits].rank != 2:
+            top = g.shaped_like(top, self._raw_logits)
+        outputs = {layer: self._values[layer.output] for layer in layers}
+        grads = g.propagate(self._raw_logits, top, list(outputs.values()))
+        factors = [
+            gradient_layers.weight_gradient(g, [(walk.producer(outputs[x]), grads[outputs[x]]) for x in group])
+            for group in groups
+        ]
+        if g.size_bound and subject.image.size is None:
+            raise InputError(
+                "A backward pass through these layers holds the image size, which this model leaves free: "
+                "use fewer --layers, or export the model with a fixed size."
+            )
+        return factors

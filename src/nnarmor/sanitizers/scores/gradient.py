@@ -1,0 +1,41 @@
+"""The backward check of Chen, Yuan and Wang (OBSan).
+
+    score = |∂ KL(uniform ‖ softmax(z)) / ∂ W|_p,  W the weights of the last layers
+
+For a dense layer that gradient is an outer product, whose norm is the product of two norms.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.graph.builder import Builder
+from nnarmor.sanitizers.options import NORMS
+from nnarmor.sanitizers.profile import Records
+from nnarmor.sanitizers.scores.score import Score, Wiring
+
+
+def _norm(b: Builder, rows: ir.Value, norm: str) -> ir.Value:
+    return b.reduce("Max", b.op("Abs", rows)) if norm == "inf" else b.reduce(f"L{norm}", rows)
+
+
+def layer_norms(b: Builder, factors: Sequence[Sequence[ir.Value]], norm: str) -> ir.Value:
+    """(images, layers), from `Probes.gradient_factors`."""
+    parts = [[_norm(b, factor, norm) for factor in layer] for layer in factors]
+    return b.concat([b.op("Mul", *norms) if len(norms) == 2 else norms[0] for norms in parts])
+
+
+class GradientNorm(Score):
+    needs_gradients = True
+
+    def __init__(self, layers: Sequence[str], norm: str) -> None:
+        self.layers, self._norm = layers, norm
+
+    def reference(self, records: Records) -> np.ndarray:
+        norms = records.gradients[:, : len(self.layers), NORMS.index(self._norm)]
+        return np.linalg.norm(norms.astype(np.float64), float(self._norm), axis=1)
+
+    def build(self, w: Wiring) -> ir.Value:
+        norms = layer_norms(w.b, w.gradient_factors(len(self.layers)), self._norm)
+        return norms if len(self.layers) == 1 else _norm(w.b, norms, self._norm)

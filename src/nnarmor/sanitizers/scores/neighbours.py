@@ -1,0 +1,51 @@
+"""How unlike any calibration image the late layers look.
+
+With f the neurons of the last layers, each layer scaled to a fixed mean length, and f_j a bank of
+calibration images:
+
+    score = 1 - mean of the k largest cos(f, f_j)
+
+The bank is stored along its own leading axes, so that the cost does not grow with the layers' width.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.graph.builder import END
+from nnarmor.sanitizers.profile import Records
+from nnarmor.sanitizers.scores.score import TINY, Neurons, Score, Wiring, principal_axes
+
+_LATE = 0.3  # the share of the taps that it reads
+_LAST_WEIGHT = 1.3  # the features' length, beside that of the other late layers together
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + TINY)
+
+
+class Neighbours(Score):
+    """The constant 1 is left out, since every score is standardised afterwards."""
+
+    def __init__(self, neurons: Neurons) -> None:
+        sample = neurons.profile.sample
+        self._taps = taps = neurons.taps[-max(1, round(_LATE * len(neurons.taps))) :]
+        self.layers = [tap.layer for tap in taps]
+        lengths = np.array([np.sqrt(np.square(sample.of([tap]), dtype=np.float64).sum(1).mean()) for tap in taps])
+        shares = np.array([max(len(taps) - 1, 1) ** -0.5] * (len(taps) - 1) + [_LAST_WEIGHT])
+        self._gains = np.repeat(shares / (lengths + TINY), [tap.neurons for tap in taps]).astype(np.float32)
+        rows, classes = _unit(sample.of(taps) * self._gains), len(np.unique(sample.predicted))
+        rank, size = (48, 2000) if classes <= 32 else (128, 4000)
+        self._axes = principal_axes(rows, rank)[0]
+        self._bank = _unit(rows[:size] @ self._axes).T
+        self._count = int(np.clip(self._bank.shape[1] // (classes * 40), 1, 5))
+
+    def reference(self, records: Records) -> np.ndarray:
+        similar = _unit(records.of(self._taps) * self._gains) @ self._axes @ self._bank
+        return -np.partition(similar, -self._count, 1)[:, -self._count :].mean(1)
+
+    def build(self, w: Wiring) -> ir.Value:
+        b, self.evidence = w.b, w.deviations
+        late = b.op("Mul", b.slice(w.neurons, [-len(self._gains)], [END], [1]), self._gains)
+        similar = b.op("MatMul", b.op("MatMul", late, self._axes), self._bank)
+        nearest = b.op("MatMul", b.largest(similar, self._count), np.full((self._count, 1), -1 / self._count))
+        return b.op("Div", nearest, b.op("Add", b.reduce("L2", late), TINY))

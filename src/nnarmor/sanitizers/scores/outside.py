@@ -1,0 +1,36 @@
+"""The forward check of Chen, Yuan and Wang (OBSan): how many neurons lie outside their range.
+
+    score = #{i : t_i < low_i(c) or t_i > high_i(c)},  c the predicted class
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.sanitizers.profile import Records
+from nnarmor.sanitizers.scores.score import Neurons, Score, Wiring
+
+
+class Outside(Score):
+    def __init__(self, neurons: Neurons) -> None:
+        self._neurons, self.layers = neurons, neurons.layers
+        self._low, self._high = (bound.copy() for bound in neurons.bounds)
+
+    def widen(self, records: Records) -> list[int]:
+        """Take in more images one by one. Returns the score of each that moved a bound."""
+        counts, rows = [], self._neurons.groups.row[records.predicted]
+        for values, row in zip(records.of(self._neurons.taps), rows, strict=True):
+            low, high = self._low[row], self._high[row]
+            below, above, slack = values < low, values > high, 1e-4 * np.abs(values) + 1e-7
+            if count := int((below | above).sum()):
+                counts.append(count)
+                low[below], high[above] = (values - slack)[below], (values + slack)[above]
+        return counts
+
+    def reference(self, records: Records) -> np.ndarray:
+        values, rows = records.of(self._neurons.taps), self._neurons.groups.row[records.predicted]
+        return ((values < self._low[rows]) | (values > self._high[rows])).sum(1)
+
+    def build(self, w: Wiring) -> ir.Value:
+        below = w.b.op("Less", w.neurons, w.by_group(self._low))
+        self.evidence = w.b.cast(w.b.op("Or", below, w.b.op("Greater", w.neurons, w.by_group(self._high))))
+        return w.b.reduce("Sum", self.evidence)

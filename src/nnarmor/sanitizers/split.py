@@ -1,0 +1,47 @@
+"""Dividing the user's images into the three sets of a profile."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnarmor.base.errors import InputError
+from nnarmor.formats.images import Images
+from nnarmor.sanitizers.thresholds import images_needed, require_images
+
+# These caps keep memory flat: every other image only widens the ranges.
+_SCALING, _HELD_OUT, _VALIDATION = 2000, 4000, 10_000
+_LEAST = 20  # images to fit and scale on
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows of `data`; `threshold` holds rows of `held_out`, which is `data` if no validation set is given."""
+
+    data: Images
+    held_out: Images
+    fitting: np.ndarray
+    scaling: np.ndarray
+    threshold: np.ndarray
+
+
+def split_images(data: Images, validation: Images | None, false_alarm: float | None, seed: int) -> Split:
+    rng = np.random.default_rng(seed)
+    order, needed = rng.permutation(len(data)), images_needed(false_alarm) if false_alarm else 1
+    if validation is not None:
+        if false_alarm:
+            require_images(len(validation), false_alarm)
+        threshold = validation.spread(max(_VALIDATION, 10 * needed), seed)
+    elif len(data) < needed + _LEAST:
+        rate = f"A false-alarm rate of {false_alarm:g}" if false_alarm else "Hardening"
+        raise InputError(
+            f"{rate} needs {needed + _LEAST} images ({needed} held out for the threshold, {_LEAST} to fit on), "
+            f"and {data.source.name} has {len(data)}: give more images, or a higher --false-alarm."
+        )
+    else:
+        spare = needed + needed // 20 + 2  # in case some prove unreadable
+        count = min(max(min(len(data) // 5, max(_HELD_OUT, 10 * needed)), spare), len(data) - _LEAST)
+        threshold, order = np.sort(order[:count]), order[count:]
+    if len(order) < _LEAST:
+        raise InputError(f"{data.source.name} has {len(data)} images: give at least {_LEAST} to fit on.")
+    count = min(_SCALING, max(len(data) // 10, min(len(order) // 4, 200)), len(order) // 2)
+    return Split(data, data if validation is None else validation, np.sort(order[count:]), np.sort(order[:count]), threshold)

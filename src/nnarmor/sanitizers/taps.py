@@ -1,0 +1,112 @@
+"""Which values a sanitizer reads, and the nodes that read them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError
+from nnarmor.graph import walk
+from nnarmor.graph.builder import Builder
+from nnarmor.graph.facts import Facts
+from nnarmor.graph.layers import Layer, neuron_means
+from nnarmor.runtime.subject import Subject
+
+# The default sanitizer reads at most this much, spread over the model's depth, and the features.
+_DEFAULT_TAPS, _DEFAULT_NEURONS = 24, 4096
+_POOLING = {"ReduceMean", "GlobalAveragePool", "AveragePool", "Reshape", "Flatten", "Squeeze", "Identity"}
+
+
+@dataclass(frozen=True)
+class Tap:
+    """The neurons of one layer."""
+
+    layer: str
+    value: str
+    axis: int
+    neurons: int
+    importance: float  # the mean square of the layer's weights, by which the paper prunes
+
+
+def _importance(subject: Subject, layers: Sequence[Layer]) -> list[float]:
+    values = walk.values_by_name(subject.model.graph)
+    weights = subject.constants([layer.weight for layer in layers])
+    result = []
+    for layer in layers:
+        weight, step = weights[layer.weight], 1.0
+        inputs = list(walk.producer(values[layer.output]).inputs)
+        if layer.op_type.startswith("Q"):  # whole numbers; their scale and zero point follow them
+            scale, zero = (subject.constant(value) for value in inputs[4:6] if value)
+            weight, step = weight - np.float32(zero.mean()), float(np.square(scale).mean())
+        flat = weight.ravel()
+        blocks = (flat[i : i + 2**22].astype(np.float64) for i in range(0, flat.size, 2**22))
+        result.append(step * sum(float(block @ block) for block in blocks) / flat.size)
+    return result
+
+
+def layer_taps(subject: Subject) -> list[Tap]:
+    """A tap for every layer. Layers whose results are summed share one."""
+    facts, taps = subject.facts, {}
+    layers = [layer for layer in subject.layers if facts[layer.tap].separable]
+    for layer, importance in zip(layers, _importance(subject, layers), strict=True):
+        taps[layer.tap] = Tap(layer.name, layer.tap, layer.axis, facts[layer.tap].shape[layer.axis], importance)
+    if not taps:
+        raise InputError("The model has no convolution or dense layer to watch: give a neural network.")
+    return list(taps.values())
+
+
+def head(subject: Subject) -> Layer | None:
+    """The last layer on the way to the logits."""
+    if subject.classifier is None:
+        return None
+    graph = subject.model.graph
+    needed = walk.upstream(graph, [walk.values_by_name(graph)[subject.classifier.logits]])
+    outputs = {node.outputs[0].name for node in needed}
+    return next((layer for layer in reversed(subject.layers) if layer.output in outputs), None)
+
+
+def _pools(graph: ir.Graph, value: str, source: str) -> bool:
+    current = walk.values_by_name(graph)[value]
+    while current.name != source and (node := current.producer()) and node.op_type in _POOLING:
+        current = walk.operand(node, 0)
+    return current.name == source
+
+
+def default_taps(subject: Subject, taps: Sequence[Tap]) -> list[Tap]:
+    """A bounded choice of the hidden layers. The last one is the features that the head reads."""
+    last, ending = head(subject), []
+    hidden = [tap for tap in taps if last is None or tap.value != last.tap] or list(taps)
+    if last is not None and last.is_dense:
+        fact = subject.facts[last.input]
+        if fact.separable and fact.per_image == fact.shape[-1] <= _DEFAULT_NEURONS:
+            ending = [Tap(f"{last.name} (input)", last.input, fact.rank - 1, fact.per_image, np.inf)]
+            same = hidden[-1].neurons == fact.per_image
+            if same and _pools(subject.model.graph, last.input, hidden[-1].value):
+                ending = [Tap(hidden.pop().layer, last.input, fact.rank - 1, fact.per_image, np.inf)]
+    ending = ending or [hidden.pop()]
+    for count in range(min(len(hidden), _DEFAULT_TAPS), 0, -1):
+        stages = [[hidden[i] for i in part] for part in np.array_split(range(len(hidden)), count)]
+        narrowest = [min(reversed(stage), key=lambda tap: tap.neurons) for stage in stages]
+        for chosen in ([stage[-1] for stage in stages], narrowest):
+            if sum(tap.neurons for tap in chosen) <= _DEFAULT_NEURONS:
+                return chosen + ending
+    return ending
+
+
+def pruned(taps: Sequence[Tap], share: float) -> list[Tap]:
+    """Drop the share of taps whose layers have the smallest weights."""
+    dropped = sorted(taps, key=lambda tap: tap.importance)[: int(share * len(taps) + 1e-9)]
+    return [tap for tap in taps if tap not in dropped]
+
+
+def read_taps(b: Builder, facts: Facts, taps: Sequence[Tap]) -> ir.Value:
+    """All the neurons as one matrix (images, neurons). At batch 1, every node saved counts."""
+    values = walk.values_by_name(b.graph)
+    runs: list[tuple[int, list[ir.Value]]] = []
+    for tap in taps:
+        means, rank = neuron_means(b, values[tap.value], facts[tap.value], tap.axis)
+        if not runs or runs[-1][0] != rank:
+            runs.append((rank, []))
+        runs[-1][1].append(means)
+    return b.concat([b.concat(run) if rank == 2 else b.op("Flatten", b.concat(run)) for rank, run in runs])
