@@ -34,7 +34,11 @@ class Run(Result):
         columns = plain(self)
         skipped = columns.pop("skipped")
         rows = [{key: column and column[i] for key, column in columns.items()} for i in range(len(self.name))]
-        return {"images": rows, "alarms": None if self.alarm is None else int(self.alarm.sum()), "skipped": skipped}
+        return {
+            "images": rows,
+            "alarms": None if self.alarm is None else int(self.alarm.sum()),
+            "skipped": skipped,
+        }
 
 
 def run(model: ModelLike, inputs: Data, **options: Unpack[ReadOptions]) -> Run:
@@ -62,6 +66,8 @@ def run(model: ModelLike, inputs: Data, **options: Unpack[ReadOptions]) -> Run:
                 columns["alarm"].append(alarms)
                 columns["score"].append(outputs[SCORE])
         skipped |= images.skipped
-    answer, confidence, alarm, score = (np.concatenate(parts) if parts else None for parts in columns.values())
+    answer, confidence, alarm, score = (
+        np.concatenate(parts) if parts else None for parts in columns.values()
+    )
     label = None if answer is None else [subject.class_name(index) for index in answer]
     return Run(names, answer, label, confidence, alarm, score, reasons, skipped)

@@ -64,7 +64,11 @@ def _channels_last(chunk: np.ndarray, image: ImageInput, name: str) -> np.ndarra
         return planes.transpose(0, 2, 3, 1)
     if len(shape) == 1 and image.size:
         planes = chunk.reshape(len(chunk), image.channels, *image.size)
-        return chunk.reshape(len(chunk), *image.size, -1) if image.channels_last else planes.transpose(0, 2, 3, 1)
+        return (
+            chunk.reshape(len(chunk), *image.size, -1)
+            if image.channels_last
+            else planes.transpose(0, 2, 3, 1)
+        )
     if len(shape) == 2:
         return chunk[..., None]
     for likely in ((image.channels,), (1, 3, 4)):
@@ -104,7 +108,7 @@ class Images:
         self._others, self._fixed_batch = other_inputs, fixed_batch
         self._arrays = source.others if isinstance(source, ArraySource) else {}
         values = pixels.image.channels * math.prod(pixels.size or (224, 224))
-        self.batch_size = max(1, min(256, _BATCH_VALUES // values))
+        self.batch_size = max(1, min(64, _BATCH_VALUES // values))
         if missing := [value.name for value in other_inputs if value.name not in self._arrays]:
             warn(
                 f"The model's other inputs ({some(missing)}) are fed zeros for {source.name}: to give real "
@@ -129,7 +133,11 @@ class Images:
         rows = np.arange(len(self)) if rows is None else rows
         groups = [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
         source, before, count = self.source, len(self.skipped), 0
-        read = self._read_array(source, groups) if isinstance(source, ArraySource) else self._decode(source, groups)
+        read = (
+            self._read_array(source, groups)
+            if isinstance(source, ArraySource)
+            else self._decode(source, groups)
+        )
         others = {walk.name_of(value): self._other_input(value, groups) for value in self._others}
         with progress(f"{label} {source.name}", len(rows)) as advance:
             for group, (kept, x) in zip(groups, read, strict=True):

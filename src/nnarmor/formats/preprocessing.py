@@ -75,14 +75,18 @@ class Pixels:
         settings, channels = self.settings, self.image.channels
         for flag, values in (("--mean", settings.mean), ("--std", settings.std)):
             if len(values) not in (1, channels) or not np.isfinite(values).all():
-                raise InputError(f"{flag} is {values}: give one number, or one for each of {channels} channels.")
+                raise InputError(
+                    f"{flag} is {values}: give one number, or one for each of {channels} channels."
+                )
         if min(settings.std) <= 0:
             raise InputError(f"--std is {settings.std}: give numbers above zero.")
         for flag, span in (("--pixel-range", settings.pixel_range), ("--float-range", settings.float_range)):
             if span and not -np.inf < span[0] < span[1] < np.inf:
                 raise InputError(f"{flag} is {span}: give the value of black, then a larger one for white.")
         if settings.size and self.image.size not in (None, settings.size):
-            raise InputError(f"--size is {settings.size}, but the model takes only {self.image.size}: drop it.")
+            raise InputError(
+                f"--size is {settings.size}, but the model takes only {self.image.size}: drop it."
+            )
         if self.size and not (min(self.size) > 0 and self.size[0] * self.size[1] <= limits.IMAGE_PIXELS):
             raise InputError(f"The image size {self.size} must hold 1 to {limits.IMAGE_PIXELS:,} pixels.")
 
@@ -97,7 +101,9 @@ class Pixels:
         dtype = self.image.dtype
         if dtype.kind in "iu" and x.dtype.kind == "f":
             if not np.isfinite(x).all():
-                raise InputError(f"The images hold NaN or infinity, and the model takes {dtype}: remove them.")
+                raise InputError(
+                    f"The images hold NaN or infinity, and the model takes {dtype}: remove them."
+                )
             x = np.clip(np.rint(x), np.iinfo(dtype).min, np.iinfo(dtype).max)
         with np.errstate(over="ignore"):  # too large for the type becomes infinite, and alarms
             return np.ascontiguousarray(x, dtype)
@@ -135,7 +141,9 @@ class Pixels:
         if have in (1, 3) and want == 4:
             return np.concatenate([images.repeat(3 // have, 3), np.full_like(images[..., :1], top)], 3)
         if have not in (3, 4) or want not in (1, 3):
-            raise InputError(f"The images have {have} channels and the model takes {want}: convert them first.")
+            raise InputError(
+                f"The images have {have} channels and the model takes {want}: convert them first."
+            )
         mixed = images[..., :3].astype(np.float32)
         if have == 4:  # over white, as a viewer shows it
             mixed = top + (mixed - top) * (images[..., 3:] / top)

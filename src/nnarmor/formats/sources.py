@@ -103,7 +103,9 @@ def _labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
 
 
 def _is_one_image(shape: tuple[int, ...], image: ImageInput) -> bool:
-    if shape[1:] == image.shape or (len(shape) == 3 and shape[1:] == image.size and shape[0] != image.channels):
+    if shape[1:] == image.shape or (
+        len(shape) == 3 and shape[1:] == image.size and shape[0] != image.channels
+    ):
         return False
     if len(shape) == 2:
         return image.size is None or shape[1] != image.channels * image.size[0] * image.size[1]
@@ -179,5 +181,7 @@ def open_source(data: Data, image: ImageInput) -> Source:
     try:
         array = MemoryArray(data)
     except ValueError as error:
-        raise InputError("The arrays differ in shape: give them as Pillow images, or one at a time.") from error
+        raise InputError(
+            "The arrays differ in shape: give them as Pillow images, or one at a time."
+        ) from error
     return _arrays("images", {"x": array}, image)

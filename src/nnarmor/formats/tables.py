@@ -75,7 +75,9 @@ def read_image_list(path: Path) -> tuple[list[str], list[str] | None]:
 
     def located(name: str) -> str:
         as_written = path.parent / name
-        return str(as_written if "\\" not in name or as_written.exists() else path.parent / name.replace("\\", "/"))
+        return str(
+            as_written if "\\" not in name or as_written.exists() else path.parent / name.replace("\\", "/")
+        )
 
     return [located(name) for name in column(paths)], None if labels is None else column(labels)
 

@@ -64,7 +64,9 @@ class Builder:
             outputs = [ir.Value(name=self._name("twin") if value.name else "") for value in node.outputs]
             attributes = list(node.attributes.values())
             self.graph.append(
-                ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=self._name("node"))
+                ir.Node(
+                    node.domain, node.op_type, inputs, attributes, outputs=outputs, name=self._name("node")
+                )
             )
             twins.update(zip(node.outputs, outputs, strict=True))
         return twins

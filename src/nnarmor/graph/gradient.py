@@ -75,11 +75,15 @@ class Backward:
         count = math.prod(kernel)
         return self.b.constant(np.eye(count).reshape(count, 1, *kernel))
 
-    def propagate(self, top: ir.Value, grad: ir.Value, wanted: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
+    def propagate(
+        self, top: ir.Value, grad: ir.Value, wanted: Sequence[ir.Value]
+    ) -> dict[ir.Value, ir.Value]:
         """Carry the gradient of `top` back to the wanted values."""
         nodes = walk.upstream(self.b.graph, [top])
         live = walk.downstream(nodes, wanted)
-        path = [node for node in nodes if live.intersection(walk.reads(node)) and live.intersection(node.outputs)]
+        path = [
+            node for node in nodes if live.intersection(walk.reads(node)) and live.intersection(node.outputs)
+        ]
         if missing := {walk.operator(node) for node in path} - RULES.keys():
             raise InputError(
                 f"The backward check cannot pass through {', '.join(sorted(missing))}: use fewer --layers "
@@ -94,7 +98,9 @@ class Backward:
 
         for node in reversed(path):
             if any(parts[value] for value in node.outputs[1:]):
-                raise InputError(f"The backward check follows only the first output of {node.op_type}: use fewer --layers.")
+                raise InputError(
+                    f"The backward check follows only the first output of {node.op_type}: use fewer --layers."
+                )
             for index, value in enumerate(node.inputs if parts[node.outputs[0]] else ()):
                 if value is not None and value in live:
                     parts[value].append(RULES[walk.operator(node)](self, node, total(node.outputs[0]), index))

@@ -86,11 +86,16 @@ def average_pool(g: Backward, node: Node, grad: Value, index: int) -> Value:
     (w, size), positions = _window(g, node), g.fact(node.outputs[0]).shape[2:]
     counts, padding = np.ones(()), walk.attribute(node, "count_include_pad", 0)
     for axis, length in enumerate(size):
-        at = np.arange(positions[axis])[:, None] * w.strides[axis] + np.arange(w.kernel[axis]) * w.dilations[axis]
+        at = (
+            np.arange(positions[axis])[:, None] * w.strides[axis]
+            + np.arange(w.kernel[axis]) * w.dilations[axis]
+        )
         low, high = (0, w.after[axis]) if padding else (w.before[axis], 0)
         counts = np.multiply.outer(counts, ((at >= low) & (at < w.before[axis] + length + high)).sum(1))
     shares = g.op("Div", g.b.reshape(grad, [-1, 1, *positions]), counts)
-    return g.shaped_like(_spread(g, shares, g.b.constant(np.ones((1, 1, *w.kernel))), w), walk.operand(node, 0))
+    return g.shaped_like(
+        _spread(g, shares, g.b.constant(np.ones((1, 1, *w.kernel))), w), walk.operand(node, 0)
+    )
 
 
 def _per_image(g: Backward, value: Value, like: Value) -> Value:

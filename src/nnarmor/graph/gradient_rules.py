@@ -218,7 +218,9 @@ def _scatter(g: Backward, node: Node, grad: Value, axis: int, rows: np.ndarray) 
 @register_gradient("Slice")
 def slice_(g: Backward, node: Node, grad: Value, index: int) -> Value:
     shape = g.fact(walk.operand(node, 0)).shape
-    starts, ends, axes, steps = (g.ints(node, n, i + 1) for i, n in enumerate(("starts", "ends", "axes", "steps")))
+    starts, ends, axes, steps = (
+        g.ints(node, n, i + 1) for i, n in enumerate(("starts", "ends", "axes", "steps"))
+    )
     for i, (start, end) in enumerate(zip(starts or [], ends or [], strict=True)):
         axis = (axes[i] if axes else i) % len(shape)
         grad = _scatter(g, node, grad, axis, np.arange(shape[axis])[start : end : steps[i] if steps else 1])

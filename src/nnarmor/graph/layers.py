@@ -45,7 +45,12 @@ def _compound_activation(value: ir.Value, live: set[ir.Value], nodes: set[ir.Nod
     while edge:
         for node in edge.pop().consumers():
             elementwise = node.op_type in _ACTIVATIONS | _ARITHMETIC | {"Erf", "Pow"}
-            if node in nodes and node not in members and elementwise and live.intersection(node.inputs) <= inside:
+            if (
+                node in nodes
+                and node not in members
+                and elementwise
+                and live.intersection(node.inputs) <= inside
+            ):
                 members.add(node)
                 inside.add(node.outputs[0])
                 edge.append(node.outputs[0])
@@ -89,7 +94,9 @@ def _follow(
     return best
 
 
-def find_layers(graph: ir.Graph, outputs: Sequence[ir.Value], facts: Facts, logits: str | None) -> list[Layer]:
+def find_layers(
+    graph: ir.Graph, outputs: Sequence[ir.Value], facts: Facts, logits: str | None
+) -> list[Layer]:
     """The layers that `outputs` need, in order."""
     ordered = walk.upstream(graph, outputs)
     live = walk.downstream(ordered, walk.fed_inputs(graph))

@@ -24,7 +24,9 @@ def _candidates(subject: Subject, images: Images) -> dict[str, dict[str, Any]]:
             "--float-range 0,1 --pixel-range 0,255": {"float_range": (0, 1), "pixel_range": (0, 255)},
             **({"--float-range 0,1 --bgr": {"float_range": (0, 1), "bgr": True}} if colour else {}),
         }
-    found = {f"--pixel-range {a},{b}": {"pixel_range": (a, b), **plain} for a, b in ((0, 1), (0, 255), (-1, 1))}
+    found = {
+        f"--pixel-range {a},{b}": {"pixel_range": (a, b), **plain} for a, b in ((0, 1), (0, 255), (-1, 1))
+    }
     if colour:
         found["--no-bgr" if settings.bgr else "--bgr"] = {"bgr": not settings.bgr}
         found["--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"] = _IMAGENET
@@ -42,7 +44,10 @@ def check_preprocessing(subject: Subject, images: Images) -> None:
 
     def right(changes: dict[str, Any]) -> np.ndarray:
         variant = images.read_with(Pixels(subject.image, subject.settings.updated(**changes)))
-        parts = [classifier.answers(session.run(b.feed)) == labels[b.rows] for b in variant.batches(rows, "Checking")]
+        parts = [
+            classifier.answers(session.run(b.feed)) == labels[b.rows]
+            for b in variant.batches(rows, "Checking")
+        ]
         return np.concatenate([np.zeros(0, bool), *parts])
 
     now, chance = right({}), 1 / classifier.classes
@@ -51,8 +56,12 @@ def check_preprocessing(subject: Subject, images: Images) -> None:
     tried = {flags: right(changes) for flags, changes in _candidates(subject, images).items()}
     flags, best = max(tried.items(), key=lambda item: item[1].sum())
     gained, lost = int((best & ~now).sum()), int((now & ~best).sum())
-    start = f"The model is right on only {now.mean():.0%} of {len(now)} labelled images in {images.source.name}"
-    note = " (float arrays otherwise pass as they are, whatever --pixel-range says)" if "float" in flags else ""
+    start = (
+        f"The model is right on only {now.mean():.0%} of {len(now)} labelled images in {images.source.name}"
+    )
+    note = (
+        " (float arrays otherwise pass as they are, whatever --pixel-range says)" if "float" in flags else ""
+    )
     if gained - lost > 3 * np.sqrt(gained + lost):
         warn(f"{start}, and on {best.mean():.0%} with {flags}: that is the likely fix{note}.")
     elif now.mean() < chance + 0.2 * (1 - chance):

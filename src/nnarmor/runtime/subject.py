@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from nnarmor.base.errors import InputError, warn
 from nnarmor.formats.image_input import dimensions, find_image_input
-from nnarmor.formats.images import Feed, Images, blank, natural_size
+from nnarmor.formats.images import Feed, Images, blank, is_per_image, natural_size
 from nnarmor.formats.labels import resolve_labels
 from nnarmor.formats.preprocessing import Pixels, Preprocessing, ReadOptions
 from nnarmor.formats.sources import Data, open_source
@@ -76,31 +76,47 @@ class Subject:
     def hardened(self) -> bool:
         return {ALARM, SCORE} <= {value.name for value in self.model.graph.outputs}
 
+    def is_per_image(self, value: ir.Value) -> bool:
+        return is_per_image(value, self.batch)
+
     def class_name(self, index: int) -> str:
         names = self.settings.classes or ()
         return names[index] if index < len(names) else str(index)
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return find_layers(self.model.graph, self.outputs, self.facts, self.classifier and self.classifier.logits)
+        return find_layers(
+            self.model.graph, self.outputs, self.facts, self.classifier and self.classifier.logits
+        )
 
     def need_classifier(self, purpose: str) -> Classifier:
         if self.classifier is None:
-            raise InputError(f"{purpose} needs a classifier, and no output is one row of class scores an image.")
+            raise InputError(
+                f"{purpose} needs a classifier, and no output is one row of class scores an image."
+            )
         return self.classifier
 
     def _name_classes(self, classes: str | os.PathLike[str] | Sequence[str]) -> None:
         count = self.classifier.classes if self.classifier else None
-        names = read_classes(classes, count) if isinstance(classes, str | os.PathLike) else list(map(str, classes))
+        names = (
+            read_classes(classes, count)
+            if isinstance(classes, str | os.PathLike)
+            else list(map(str, classes))
+        )
         if count not in (None, len(names)):
-            raise InputError(f"{len(names)} class names are given and the model has {count}: give one a class.")
+            raise InputError(
+                f"{len(names)} class names are given and the model has {count}: give one a class."
+            )
         self.pixels.settings = self.settings.updated(classes=names)
 
     def noise(self, count: int) -> Feed:
         """Random images, for trial runs."""
         shape = (count, self.image.channels, *(self.pixels.size or ()))
         x = self.pixels.to_input(np.random.default_rng(0).random(shape, np.float32))
-        return {self.image.name: x, **{walk.name_of(v): blank(v, count, self.batch) for v in self._other_inputs}}
+        return {
+            self.image.name: x,
+            **{walk.name_of(v): blank(v, count, self.batch) for v in self._other_inputs},
+        }
 
     def images(self, data: Data, labelled: bool = True) -> Images:
         """Open a source. If it names the classes and nothing else has, the names are kept."""
@@ -110,7 +126,9 @@ class Subject:
             if names and not self.settings.classes:
                 self._name_classes(names)
             elif names:
-                warn(f"The classes in {source.name} are not named as the model's: they count in sorted order.")
+                warn(
+                    f"The classes in {source.name} are not named as the model's: they count in sorted order."
+                )
         return Images(source, self.pixels, labels, self._other_inputs, self.batch)
 
     def session(self, outputs: Sequence[str] | None = None, threads: int = 0) -> Session:

@@ -14,11 +14,14 @@ from nnarmor.runtime.torch_ops import OPERATORS, Call
 from nnarmor.runtime.torch_ops.table import to_tensor
 
 
-def _attributes(node: ir.Node) -> dict[str, Any]:
-    return {
+def _attributes(node: ir.Node, widen: bool) -> dict[str, Any]:
+    found = {
         name: to_tensor(attr.value.numpy()) if attr.type == ir.AttributeType.TENSOR else attr.value
         for name, attr in node.attributes.items()
     }
+    if widen and node.op_type == "Cast" and ir.DataType(found["to"]).is_floating_point():
+        found["to"] = ir.DataType.FLOAT
+    return found
 
 
 def _constant(node: ir.Node) -> np.ndarray:
@@ -31,10 +34,11 @@ class TorchModel(torch.nn.Module):
     """Takes the graph's inputs in order, and returns a tuple of `outputs` (by default the graph's own).
 
     Only the nodes that those outputs need are converted. Weights are buffers, so no gradient is
-    spent on them; `weight(name)` finds one by its ONNX name.
+    spent on them; `weight(name)` finds one by its ONNX name. With `widen`, every
+    float is float32.
     """
 
-    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None) -> None:
+    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, widen: bool = False) -> None:
         super().__init__()
         graph, values = model.graph, walk.values_by_name(model.graph)
         self.inputs = [walk.name_of(value) for value in walk.fed_inputs(graph)]
@@ -50,11 +54,12 @@ class TorchModel(torch.nn.Module):
         arrays |= {walk.name_of(n.outputs[0]): _constant(n) for n in nodes if n.op_type == "Constant"}
         self._keys = {name: f"weight{index}" for index, name in enumerate(arrays)}  # names may hold dots
         for name, array in arrays.items():
-            self.register_buffer(self._keys[name], to_tensor(array))
+            wide = widen and array.dtype.kind == "f"
+            self.register_buffer(self._keys[name], to_tensor(array.astype(np.float32) if wide else array))
         self._steps = [
             (
                 node.op_type,
-                Call(_attributes(node), walk.opset(model), len(node.outputs)),
+                Call(_attributes(node, widen), walk.opset(model), len(node.outputs)),
                 [value.name if value else None for value in node.inputs],
                 [value.name for value in node.outputs],
             )

@@ -42,7 +42,11 @@ def confirm(subject: Subject, hardened: Session, sanitizer: Sanitizer, feeds: Se
     second = any(check.name == "second-pass" for check in sanitizer.checks)
     depth = max((len(t.score.layers) for t in sanitizer.terms if t.score.needs_gradients), default=0)
     recorder = Recorder(subject, sanitizer.neurons.taps, depth, header.change if second else None)
-    coarse = any(fact.dtype.itemsize < 4 and fact.dtype != bool for n, fact in subject.facts.items() if n != subject.image.name)
+    coarse = any(
+        fact.dtype.itemsize < 4 and fact.dtype != bool
+        for n, fact in subject.facts.items()
+        if n != subject.image.name
+    )
     largest, agreeing = 0.0, []
     for feed in feeds:
         before, after = plain.run(feed), hardened.run(feed)

@@ -45,7 +45,11 @@ class Explainer:
         if not np.isfinite(values).all():
             return [Reason("non-finite", min(float(outputs[SCORE][row]), NON_FINITE), [])]
         return [
-            Reason(self._record.checks[i].name, float(values[i]), self._layers(self._record.checks[i], outputs, row))
+            Reason(
+                self._record.checks[i].name,
+                float(values[i]),
+                self._layers(self._record.checks[i], outputs, row),
+            )
             for i in np.argsort(-values)
             if values[i] > 1
         ]

@@ -63,7 +63,9 @@ class Sanitizer:
     def reference(self, records: Records) -> np.ndarray:
         """Each check's value in NumPy, (images, checks)."""
         rows = self.neurons.groups.row[records.predicted]
-        return ((_values(self.terms, records) - self.centres[rows]) * self.gains[rows]) @ self.weights + self.bias
+        return (
+            (_values(self.terms, records) - self.centres[rows]) * self.gains[rows]
+        ) @ self.weights + self.bias
 
 
 def _values(terms: Sequence[Term], records: Records) -> np.ndarray:
@@ -85,15 +87,19 @@ def _gradient(profile: Profile, options: Options) -> GradientNorm:
 def _default_checks(subject: Subject, neurons: Neurons, options: Options) -> list[Check]:
     """Weights and shares were chosen on development images; see docs/results.md."""
     distance, unfamiliar = Mahalanobis(neurons), [Term(Neighbours(neurons), 1.0, "overall")]
-    checks = [Check("range", [Term(Excess(neurons))], 0.07, 0.01), Check("distance", [Term(distance)], 0.05)]
+    checks = [Check("range", [Term(Excess(neurons))], 0.14, 0.01), Check("distance", [Term(distance)], 0.04)]
     if subject.classifier:
         last = head(subject)
         cheap = neurons.profile.header.gradient_layers and last and last.is_dense
         strength = _gradient(neurons.profile, options) if cheap or options.layers != 1 else Spread()
-        excited = [Term(strength, 1.0, "class"), Term(Surprise(neurons), 1.0, "class"), Term(distance, 0.5, "class")]
+        excited = [
+            Term(strength, 1.0, "class"),
+            Term(Surprise(neurons), 1.0, "class"),
+            Term(distance, 0.5, "class"),
+        ]
         checks.append(Check("overconfident", excited, 0.3))
         unfamiliar.append(Term(Energy(subject.classifier.width == 1), 0.5, "overall"))
-    return [*checks, Check("unfamiliar", unfamiliar, 0.58)]
+    return [*checks, Check("unfamiliar", unfamiliar, 0.52)]
 
 
 def _checks(subject: Subject, neurons: Neurons, options: Options) -> list[Check]:
@@ -130,14 +136,18 @@ def _standardise(terms: Sequence[Term], neurons: Neurons) -> tuple[np.ndarray, n
     return centres, gains
 
 
-def _paper_thresholds(checks: Sequence[Check], scaling: Records, raw: np.ndarray, options: Options) -> np.ndarray:
+def _paper_thresholds(
+    checks: Sequence[Check], scaling: Records, raw: np.ndarray, options: Options
+) -> np.ndarray:
     thresholds = []
     for check, column in zip(checks, raw.T, strict=True):
         score = check.terms[0].score
         if isinstance(score, Outside):
             assert options.tolerance is not None
             counts = score.widen(scaling) or [0]
-            thresholds.append(np.floor((1 - options.tolerance) * min(counts) + options.tolerance * max(counts)))
+            thresholds.append(
+                np.floor((1 - options.tolerance) * min(counts) + options.tolerance * max(counts))
+            )
         else:
             assert options.band is not None
             high = check.name == "gradient-high"
@@ -159,8 +169,10 @@ def fit(subject: Subject, profile: Profile, options: Options) -> Sanitizer:
 
     raw = unscaled.reference(profile.scaling)
     shares = np.array([check.share for check in checks]) / sum(check.share for check in checks)
-    # 0 on the final scale: a check's own share of normal images lies above it.
-    zeros = np.array([np.quantile(c, 1 - min(share, 0.5)) for c, share in zip(raw.T, shares, strict=True)])
+    # Where each check reads 0. A check with a small share passes it rarely, so that below the
+    # threshold, where no alarm is at stake, the main check ranks the images.
+    tails = 0.5 * (shares / shares.max()) ** 3
+    zeros = np.array([np.quantile(column, 1 - tail) for column, tail in zip(raw.T, tails, strict=True)])
     steps = np.array([check.step for check in checks]) + 1e-3 * raw.std(0) + 1e-5 * np.abs(raw).mean(0) + 1e-9
     if options.false_alarm is None:
         thresholds = _paper_thresholds(checks, profile.scaling, raw, options)

@@ -59,7 +59,9 @@ def check_options(
     if implied == "default":
         false_alarm = 0.01 if false_alarm is None else false_alarm
         if not 0 < false_alarm < 1:
-            raise InputError(f"--false-alarm is {false_alarm:g}: give a rate between 0 and 1, like 0.02 for 2%.")
+            raise InputError(
+                f"--false-alarm is {false_alarm:g}: give a rate between 0 and 1, like 0.02 for 2%."
+            )
     elif false_alarm is not None or thorough:
         raise InputError(
             "--tolerance and --band set the thresholds by the paper's rules, which leave no budget for "

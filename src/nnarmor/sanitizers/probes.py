@@ -58,7 +58,9 @@ class Probes:
         live = walk.downstream(needed, [self.image])
         nodes = [node for node in needed if live.intersection(node.outputs)]
         if branching := {n.op_type for n in nodes if len(list(walk.reads(n))) > sum(map(bool, n.inputs))}:
-            raise InputError(f"--thorough cannot copy the model's {', '.join(sorted(branching))}: drop the flag.")
+            raise InputError(
+                f"--thorough cannot copy the model's {', '.join(sorted(branching))}: drop the flag."
+            )
         twins = self.b.copy(nodes, {self.image: build_change(self.b, self.image, self.subject.image, change)})
         return self._logit_rows(twins[self._raw_logits])
 
@@ -82,7 +84,9 @@ class Probes:
         outputs = {layer: self._values[layer.output] for layer in layers}
         grads = g.propagate(self._raw_logits, top, list(outputs.values()))
         factors = [
-            gradient_layers.weight_gradient(g, [(walk.producer(outputs[x]), grads[outputs[x]]) for x in group])
+            gradient_layers.weight_gradient(
+                g, [(walk.producer(outputs[x]), grads[outputs[x]]) for x in group]
+            )
             for group in groups
         ]
         if g.size_bound and subject.image.size is None:

@@ -22,7 +22,16 @@ from nnarmor.runtime.subject import Subject
 _IMAGES = 512
 _OPSET = 13  # the first with a scale for each channel
 _OPERATORS = ["Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Relu", "Clip", "LeakyRelu", "Concat"]
-_OPERATORS += ["MaxPool", "AveragePool", "GlobalAveragePool", "Pad", "Slice", "Reshape", "Transpose", "Resize"]
+_OPERATORS += [
+    "MaxPool",
+    "AveragePool",
+    "GlobalAveragePool",
+    "Pad",
+    "Slice",
+    "Reshape",
+    "Transpose",
+    "Resize",
+]
 
 
 @contextlib.contextmanager
@@ -82,7 +91,9 @@ def quantise(subject: Subject, images: Images, rows: np.ndarray, seed: int) -> i
         except InputError:
             raise
         except Exception as error:  # the converter and the quantiser raise many kinds
-            raise InputError(f"ONNX Runtime cannot quantise the model ({one_line(error)}): drop --int8.") from error
+            raise InputError(
+                f"ONNX Runtime cannot quantise the model ({one_line(error)}): drop --int8."
+            ) from error
         model = load_model(target)
     walk.keep_only(model.graph, model.graph.outputs)
     return model
@@ -102,7 +113,9 @@ class Int8Loss:
 def measure_loss(original: Subject, quantised: Subject, images: Images, rows: np.ndarray) -> Int8Loss | None:
     if not (original.classifier and quantised.classifier):
         return None
-    readers = [(s.classifier, s.session([s.classifier.logits])) for s in (original, quantised) if s.classifier]
+    readers = [
+        (s.classifier, s.session([s.classifier.logits])) for s in (original, quantised) if s.classifier
+    ]
     parts = [
         [batch.rows, *(classifier.answers(session.run(batch.feed)) for classifier, session in readers)]
         for batch in images.batches(rows, "Comparing int8 on")

@@ -24,7 +24,9 @@ _GRADIENT_BATCH = 16  # a deep backward pass holds every activation and patch of
 
 
 class Recorder:
-    def __init__(self, subject: Subject, taps: Sequence[Tap], depth: int = 0, change: str | None = None) -> None:
+    def __init__(
+        self, subject: Subject, taps: Sequence[Tap], depth: int = 0, change: str | None = None
+    ) -> None:
         self._subject, self._taps, self._change = subject, tuple(taps), change
         probes = Probes(subject)
         b, parts = probes.b, {}
@@ -51,7 +53,9 @@ class Recorder:
         count = len(feed[image.name])
         parts = {part: np.zeros((count, 0), np.float32) for part in Records.PARTS} | self._run(feed, count)
         if self._plain and self._change:
-            parts["second"] = self._plain({**feed, image.name: changed(feed[image.name], image, self._change)}).logits
+            parts["second"] = self._plain(
+                {**feed, image.name: changed(feed[image.name], image, self._change)}
+            ).logits
         return Records(self._taps, **parts)
 
 
@@ -59,7 +63,9 @@ def _rows(records: Records, rows: np.ndarray) -> Records:
     return Records(records.taps, *(getattr(records, part)[rows] for part in Records.PARTS))
 
 
-def _finite(recorder: Recorder, images: Images, rows: np.ndarray, label: str) -> Iterator[tuple[Batch, Records]]:
+def _finite(
+    recorder: Recorder, images: Images, rows: np.ndarray, label: str
+) -> Iterator[tuple[Batch, Records]]:
     """Records of the images that hold no NaN or infinity; one such image would poison every bound."""
     dropped = kept = 0
     for batch in images.batches(rows, label):
@@ -79,7 +85,9 @@ def _finite(recorder: Recorder, images: Images, rows: np.ndarray, label: str) ->
 
 
 def _joined(parts: Sequence[Records]) -> Records:
-    return Records(parts[0].taps, *(np.concatenate([getattr(r, name) for r in parts]) for name in Records.PARTS))
+    return Records(
+        parts[0].taps, *(np.concatenate([getattr(r, name) for r in parts]) for name in Records.PARTS)
+    )
 
 
 def _digests(batch: Batch) -> list[bytes]:
@@ -97,7 +105,9 @@ def choose_change(subject: Subject, split: Split) -> str:
         for name in possible:
             second = plain({**batch.feed, image.name: changed(batch.x, image, name)}).predicted
             differing[name] += int((first != second).sum())
-    return "mirror" if differing.get("mirror", np.inf) <= 2 * differing["shift"] + 0.1 * len(rows) else "shift"
+    return (
+        "mirror" if differing.get("mirror", np.inf) <= 2 * differing["shift"] + 0.1 * len(rows) else "shift"
+    )
 
 
 def _can_reach(subject: Subject, depth: int) -> bool:
@@ -116,16 +126,16 @@ def _gradient_depth(subject: Subject, options: Options, complete: bool) -> int:
     depth = min(options.layers or len(groups), len(groups))
     if options.backward or options.layers != 1:
         Probes(subject).gradient_factors(depth)  # refuses before any long work
-    elif not (complete or options.sanitizer == "default") or not _can_reach(subject, 1):
-        return 0
-    elif not (complete or groups[0][0].is_dense):
+    elif not (complete or options.sanitizer == "default") or not _can_reach(subject, 1) or not (complete or groups[0][0].is_dense):
         return 0
     while complete and depth < min(_SPARE_DEPTH, len(groups)) and _can_reach(subject, depth + 1):
         depth += 1
     return depth
 
 
-def record(subject: Subject, split: Split, options: Options, fingerprint: str, complete: bool, seed: int) -> Profile:
+def record(
+    subject: Subject, split: Split, options: Options, fingerprint: str, complete: bool, seed: int
+) -> Profile:
     """Record what `options` need; if `complete`, also what other options would."""
     every = layer_taps(subject)
     chosen = default_taps(subject, every) if complete or options.sanitizer == "default" else []
@@ -153,9 +163,14 @@ def record(subject: Subject, split: Split, options: Options, fingerprint: str, c
     size = min(len(split.fitting), _SAMPLE_ROWS, _SAMPLE_VALUES // (len(sampled) + classes))
     wanted = np.zeros(len(split.data), bool)
     wanted[np.random.default_rng(seed).choice(split.fitting, size, replace=False)] = True
-    sample = Records(tuple(chosen), *(np.zeros((size, n), np.float32) for n in (len(sampled), scaling[0].logits.shape[1], 0, 0)))
+    sample = Records(
+        tuple(chosen),
+        *(np.zeros((size, n), np.float32) for n in (len(sampled), scaling[0].logits.shape[1], 0, 0)),
+    )
     filled = 0
-    for batch, records in _finite(Recorder(subject, taps), split.data, split.fitting, "Recording") if taps else ():
+    for batch, records in (
+        _finite(Recorder(subject, taps), split.data, split.fitting, "Recording") if taps else ()
+    ):
         shared.update(held.intersection(_digests(batch)))
         predicted = records.predicted
         for label in np.unique(predicted):

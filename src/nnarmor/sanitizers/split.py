@@ -44,4 +44,10 @@ def split_images(data: Images, validation: Images | None, false_alarm: float | N
     if len(order) < _LEAST:
         raise InputError(f"{data.source.name} has {len(data)} images: give at least {_LEAST} to fit on.")
     count = min(_SCALING, max(len(data) // 10, min(len(order) // 4, 200)), len(order) // 2)
-    return Split(data, data if validation is None else validation, np.sort(order[count:]), np.sort(order[:count]), threshold)
+    return Split(
+        data,
+        data if validation is None else validation,
+        np.sort(order[count:]),
+        np.sort(order[:count]),
+        threshold,
+    )

@@ -14,7 +14,7 @@ from nnarmor.graph.layers import Layer, neuron_means
 from nnarmor.runtime.subject import Subject
 
 # The default sanitizer reads at most this much, spread over the model's depth, and the features.
-_DEFAULT_TAPS, _DEFAULT_NEURONS = 24, 4096
+_DEFAULT_TAPS, _DEFAULT_NEURONS = 12, 4096
 _POOLING = {"ReduceMean", "GlobalAveragePool", "AveragePool", "Reshape", "Flatten", "Squeeze", "Identity"}
 
 
@@ -50,7 +50,9 @@ def layer_taps(subject: Subject) -> list[Tap]:
     facts, taps = subject.facts, {}
     layers = [layer for layer in subject.layers if facts[layer.tap].separable]
     for layer, importance in zip(layers, _importance(subject, layers), strict=True):
-        taps[layer.tap] = Tap(layer.name, layer.tap, layer.axis, facts[layer.tap].shape[layer.axis], importance)
+        taps[layer.tap] = Tap(
+            layer.name, layer.tap, layer.axis, facts[layer.tap].shape[layer.axis], importance
+        )
     if not taps:
         raise InputError("The model has no convolution or dense layer to watch: give a neural network.")
     return list(taps.values())

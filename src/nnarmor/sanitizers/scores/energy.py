@@ -1,6 +1,6 @@
 """The energy of the logits, which is high when no class is well supported.
 
-    score = -log Σ_c exp(z_c)
+score = -log Σ_c exp(z_c)
 """
 
 import numpy as np

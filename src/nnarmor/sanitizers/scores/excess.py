@@ -1,6 +1,6 @@
 """How far the neurons lie outside their ranges, in standard deviations.
 
-    score = Σ_i max(low_i(c) - t_i, t_i - high_i(c), 0) / σ_i,  c the predicted class
+score = Σ_i max(low_i(c) - t_i, t_i - high_i(c), 0) / σ_i,  c the predicted class
 """
 
 import numpy as np

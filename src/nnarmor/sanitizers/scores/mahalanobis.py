@@ -24,7 +24,9 @@ class Mahalanobis(Score):
         self._neurons, self.layers = neurons, neurons.layers
         z = neurons.deviations(neurons.profile.sample)
         axes, variances = principal_axes(z, max(1, min(_RANK, len(z) // 8, z.shape[1] // 2)))
-        rest = (np.square(z).sum(dtype=np.float64) / len(z) - variances.sum()) / max(z.shape[1] - len(variances), 1)
+        rest = (np.square(z).sum(dtype=np.float64) / len(z) - variances.sum()) / max(
+            z.shape[1] - len(variances), 1
+        )
         # At least a thousandth of each axis stays, so that the subtraction keeps its precision.
         kept = np.clip(rest / np.maximum(variances, 1e-30), 1e-3, 1)
         self._axes = (axes * np.sqrt(1 - kept)).astype(np.float32)

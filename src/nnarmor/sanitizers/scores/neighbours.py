@@ -15,7 +15,7 @@ from nnarmor.graph.builder import END
 from nnarmor.sanitizers.profile import Records
 from nnarmor.sanitizers.scores.score import TINY, Neurons, Score, Wiring, principal_axes
 
-_LATE = 0.3  # the share of the taps that it reads
+_LATE = 0.4  # the share of the taps that it reads
 _LAST_WEIGHT = 1.3  # the features' length, beside that of the other late layers together
 
 
@@ -30,7 +30,9 @@ class Neighbours(Score):
         sample = neurons.profile.sample
         self._taps = taps = neurons.taps[-max(1, round(_LATE * len(neurons.taps))) :]
         self.layers = [tap.layer for tap in taps]
-        lengths = np.array([np.sqrt(np.square(sample.of([tap]), dtype=np.float64).sum(1).mean()) for tap in taps])
+        lengths = np.array(
+            [np.sqrt(np.square(sample.of([tap]), dtype=np.float64).sum(1).mean()) for tap in taps]
+        )
         shares = np.array([max(len(taps) - 1, 1) ** -0.5] * (len(taps) - 1) + [_LAST_WEIGHT])
         self._gains = np.repeat(shares / (lengths + TINY), [tap.neurons for tap in taps]).astype(np.float32)
         rows, classes = _unit(sample.of(taps) * self._gains), len(np.unique(sample.predicted))

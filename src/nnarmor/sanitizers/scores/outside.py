@@ -1,6 +1,6 @@
 """The forward check of Chen, Yuan and Wang (OBSan): how many neurons lie outside their range.
 
-    score = #{i : t_i < low_i(c) or t_i > high_i(c)},  c the predicted class
+score = #{i : t_i < low_i(c) or t_i > high_i(c)},  c the predicted class
 """
 
 import numpy as np

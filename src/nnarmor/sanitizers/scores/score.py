@@ -45,7 +45,9 @@ class Neurons:
     @cached_property
     def means(self) -> np.ndarray:
         predicted = self.profile.sample.predicted
-        chosen = [member[predicted] if member[predicted].any() else slice(None) for member in self.groups.members]
+        chosen = [
+            member[predicted] if member[predicted].any() else slice(None) for member in self.groups.members
+        ]
         return np.stack([self.sample[rows].mean(0, np.float64) for rows in chosen]).astype(np.float32)
 
     @cached_property
@@ -54,7 +56,9 @@ class Neurons:
         residual = self.sample - self.means[self.groups.row[self.profile.sample.predicted]]
         variance = np.square(residual).mean(0, np.float64)
         size = self._layer_wide(np.square(self.means).mean(0, np.float64))
-        return (1 / (np.sqrt(variance) + 0.02 * self._layer_wide(variance) + 1e-4 * size + 1e-7)).astype(np.float32)
+        return (1 / (np.sqrt(variance) + 0.02 * self._layer_wide(variance) + 1e-4 * size + 1e-7)).astype(
+            np.float32
+        )
 
     def deviations(self, records: Records) -> np.ndarray:
         """In standard deviations from the mean of the predicted class."""

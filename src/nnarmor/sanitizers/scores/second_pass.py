@@ -2,7 +2,12 @@
 
 A minimal attack sits just past a decision boundary, and a harmless change tends to undo it.
 
-    score = |softmax(z / T) - softmax(z' / T)|_1,  T a fixed share of the logits' standard deviation
+With p and q the two passes' softmaxes at a high temperature, and c the first answer:
+
+    score = (max q - q_c) + |p - q|_1
+
+The first term is how far the first answer falls behind. The second is added for the mirror only:
+a model that is shifted changes its confidence on clean images too.
 """
 
 import numpy as np
@@ -21,9 +26,13 @@ class SecondPass(Score):
         self._gain = float(1 / (_TEMPERATURE * np.sqrt(profile.scaling.logits.var(1).mean()) + TINY))
 
     def reference(self, records: Records) -> np.ndarray:
-        return np.abs(softmax(records.logits * self._gain, 1) - softmax(records.second * self._gain, 1)).sum(1)
+        p, q = (softmax(logits * self._gain, 1) for logits in (records.logits, records.second))
+        behind = q.max(1) - q[np.arange(len(q)), records.predicted]
+        return behind + np.abs(p - q).sum(1) if self._change == "mirror" else behind
 
     def build(self, w: Wiring) -> ir.Value:
-        passes = (w.logits, w.second_logits(self._change))
-        first, second = (w.b.op("Softmax", w.b.op("Mul", logits, self._gain), axis=1) for logits in passes)
-        return w.b.reduce("L1", w.b.op("Sub", first, second))
+        b, passes = w.b, (w.logits, w.second_logits(self._change))
+        p, q = (b.op("Softmax", b.op("Mul", logits, self._gain), axis=1) for logits in passes)
+        own = b.reduce("Sum", b.op("Mul", q, b.op("Hardmax", w.logits, axis=1)))
+        behind = b.op("Sub", b.reduce("Max", q), own)
+        return b.op("Add", behind, b.reduce("L1", b.op("Sub", p, q))) if self._change == "mirror" else behind

@@ -1,6 +1,6 @@
 """The spread of the logits. It stands in for the gradient norm where that is dear or cannot be built.
 
-    score = max_c z_c - min_c z_c
+score = max_c z_c - min_c z_c
 """
 
 import numpy as np

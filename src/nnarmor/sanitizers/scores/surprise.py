@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nnarmor.sanitizers.profile import Records
 from nnarmor.sanitizers.scores.score import Neurons, Score, Wiring
 
-_EARLY = 0.4  # the share of the taps that it reads
+_EARLY = 0.33  # the share of the taps that it reads
 _WEIGHTS = 2**19  # the most that W may hold
 _RIDGE = 10.0
 

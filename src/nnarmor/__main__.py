@@ -1,0 +1,5 @@
+import sys
+
+from nnarmor.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Making anomalies: one file an attack, and the camera faults."""

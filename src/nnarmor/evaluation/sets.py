@@ -1,0 +1,52 @@
+"""The sets that an evaluation runs: images as they are, attacked, or through a faulty camera."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnarmor.attacks.attack import Attack, Target, pixels_of
+from nnarmor.attacks.camera import FAULTS, SEVERITIES, apply_fault
+from nnarmor.base.rates import rate
+from nnarmor.evaluation.tally import Judge, SetResult, Tally
+from nnarmor.formats.images import Batch, Images
+
+
+def plain_set(judge: Judge, images: Images, name: str, clean: SetResult | None = None) -> SetResult:
+    tally = Tally(judge, images)
+    for batch in images.batches(label="Scoring"):
+        tally.add(batch)
+    return tally.result(name, "anomalies" if clean else "clean", clean)
+
+
+def attack_set(
+    judge: Judge,
+    target: Target,
+    attack: Attack,
+    name: str,
+    images: Images,
+    rows: np.ndarray,
+    clean: SetResult,
+    seed: int,
+) -> SetResult:
+    tally, tried = Tally(judge, images), 0
+    for outcome in attack.run(target, images, rows, seed, name):
+        tried += outcome.tried
+        tally.add(outcome.wins, fooled=attack.must_fool)
+    result = tally.result(name, "attack", clean)
+    return replace(result, attack_success=rate(result.images, tried) if attack.must_fool else None)
+
+
+def camera_sets(
+    judge: Judge, images: Images, rows: np.ndarray, clean: SetResult, seed: int
+) -> list[SetResult]:
+    subject, rng = judge.subject, np.random.default_rng(seed)
+    tallies = {(fault, severity): Tally(judge, images) for fault in FAULTS for severity in SEVERITIES}
+    for batch in images.batches(rows, "Camera faults on"):
+        pixels = pixels_of(subject, batch.x)
+        for (fault, severity), tally in tallies.items():
+            x = subject.pixels.to_input(apply_fault(fault, pixels, severity, rng))
+            tally.add(Batch(batch.rows, x, {**batch.feed, subject.image.name: x}))
+    return [
+        replace(tally.result(f"{fault}:{severity}", "camera", clean), fault=fault, severity=severity)
+        for (fault, severity), tally in tallies.items()
+    ]

@@ -1,0 +1,30 @@
+"""The result of an evaluation."""
+
+from dataclasses import dataclass
+
+from nnarmor.base.result import Result
+from nnarmor.evaluation.tally import SetResult
+from nnarmor.runtime.timing import Cost
+
+
+@dataclass(frozen=True)
+class Evaluation(Result):
+    """`false_alarm`, `detected` and `auroc` repeat the main figures of `clean` and `sets`, which have intervals.
+
+    A rate is None where there was nothing to count, as for an attack that never won.
+    """
+
+    false_alarm: float
+    detected: dict[str, float | None]
+    auroc: dict[str, float | None]
+    clean: SetResult
+    sets: list[SetResult]
+    cost: list[Cost]
+    plain_bytes: int
+    bytes: int
+    model: str
+    sanitizer: str | None
+    requested_false_alarm: float | None
+    limits: list[str]  # what these figures do not show
+    skipped: dict[str, str]
+    seed: int

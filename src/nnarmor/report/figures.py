@@ -1,0 +1,85 @@
+"""Charts and pictures, as data URIs."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from PIL import Image
+
+from nnarmor.base.text import printable
+from nnarmor.evaluation.metrics import roc
+from nnarmor.evaluation.tally import SetResult
+
+_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+STYLE = {
+    "text.parse_math": False,  # names are users' text
+    "svg.hashsalt": "nnarmor",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.prop_cycle": mpl.cycler(linestyle=["-", "--", ":"]) * mpl.cycler(color=_COLOURS),
+}
+
+
+def _uri(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def picture(pixels: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
+    return _uri("png", buffer.getvalue())
+
+
+def new_axes(width: float = 4.6, height: float = 3.2) -> Axes:
+    return Figure((width, height), layout="constrained").subplots()
+
+
+def finish(axes: Axes) -> str:
+    buffer, figure = io.BytesIO(), axes.get_figure(root=True)
+    assert figure is not None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a glyph that the font lacks
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return _uri("svg+xml", buffer.getvalue())
+
+
+def _legend(axes: Axes, names: Sequence[str]) -> None:
+    labels = [" " + printable(name)[:32] for name in names]  # a leading underscore would hide one
+    axes.legend(axes.lines[: len(names)], labels, frameon=False, fontsize=8)
+
+
+def histogram(clean: SetResult, other: SetResult | None) -> str:
+    """Scores beyond the axis are gathered in its end bars."""
+    axes, sets = new_axes(3.4, 2.0), [clean, *([other] if other else [])]
+    low = min(float(np.quantile(one._scores, 0.005)) for one in sets)
+    high = max(float(np.quantile(one._scores, 0.9)) for one in sets)
+    edges = np.linspace(min(low, 0), np.clip(high, 2, 8), 41)
+    for one, colour in zip(sets, ("#7f8c99", _COLOURS[0]), strict=False):
+        counts = np.histogram(one._scores.clip(edges[0], edges[-1]), edges)[0]
+        axes.stairs(counts / one.images, edges, fill=True, color=colour, alpha=0.65, linewidth=0)
+    axes.axvline(1, color="black", linewidth=1, linestyle="--")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.set(xlabel="score", ylabel="images")
+    return finish(axes)
+
+
+def roc_curves(clean: SetResult, sets: Sequence[SetResult]) -> str:
+    axes, floor = new_axes(6.0, 3.4), 0.5 / clean.images
+    for one in sets:
+        false, true = roc(clean._scores, one._scores)
+        kept = np.unique(np.searchsorted(false, np.geomspace(floor, 1, 300), "right") - 1)
+        axes.step(np.maximum(false[kept], floor), true[kept], where="post")
+    _legend(axes, [one.name for one in sets])
+    if clean.alarms:
+        axes.axvline(max(clean.alarms.value, floor), color="black", linewidth=1, linestyle="--")
+    axes.set(xscale="log", xlim=(floor, 1), ylim=(0, 1.02), xlabel="false alarms", ylabel="detected")
+    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    return finish(axes)
