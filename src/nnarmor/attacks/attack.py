@@ -21,7 +21,7 @@ def pixels_of(subject: Subject, x: np.ndarray) -> np.ndarray:
     pixels = subject.pixels.from_input(x)
     if not (pixels.min() >= -0.01 and pixels.max() <= 1.01):
         raise InputError(
-            f"The images span {pixels.min():.3g} to {pixels.max():.3g} in pixel units, which run from 0 to 1: "
+            f"The images span {pixels.min():.3g} to {pixels.max():.3g} in pixel units, not 0 to 1: "
             "say how they were scaled with --pixel-range, --mean and --std."
         )
     return pixels.clip(0, 1)

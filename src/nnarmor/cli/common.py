@@ -17,6 +17,7 @@ from nnarmor.base.text import parse_numbers, printable
 
 if TYPE_CHECKING:
     from nnarmor.base.rates import Estimate
+    from nnarmor.runtime.timing import Cost
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for all random choices.")]
@@ -104,6 +105,11 @@ def print_json(fields: dict[str, Any], seen: list[str]) -> None:
 
 def show(estimate: "Estimate | None", form: str = ".1%") -> str:
     return estimate.show(form) if estimate else "-"
+
+
+def show_cost(cost: "Cost") -> str:
+    base = f"{1000 * cost.plain_seconds:.3g} ms (batch {cost.batch}, one thread)"
+    return f"{cost.ratio.show('.2f')} times the plain model's {base}"
 
 
 def megabytes(count: int) -> str:

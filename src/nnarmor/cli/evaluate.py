@@ -27,9 +27,7 @@ def print_evaluation(e: "Evaluation", camera: bool = True) -> None:
         zip(*([title, *cells] for title, cells in columns.items() if set(cells) != {"-"}), strict=True)
     )
     for cost in e.cost:
-        say(
-            f"time at batch {cost.batch}: {show(cost.ratio, '.2f')} times the plain model's {1000 * cost.plain_seconds:.3g} ms"
-        )
+        say(f"time: {common.show_cost(cost)}")
     say(f"size: {megabytes(e.bytes)}, beside {megabytes(e.plain_bytes)}. Brackets hold 95% intervals.")
 
 

@@ -29,10 +29,9 @@ def print_hardened(h: "Hardened") -> None:
     if h.int8:
         lost = "no labels to measure accuracy"
         if h.int8.accuracy_lost is not None:
-            lost = f"accuracy {h.int8.float_accuracy:.2%} to {h.int8.accuracy:.2%} ({100 * h.int8.accuracy_lost:.2f} points lost)"
+            lost = f"accuracy {h.int8.accuracy:.2%}, {100 * h.int8.accuracy_lost:.2f} points lost"
         rows.append(("int8", f"{h.int8.answers_changed:.2%} of {h.int8.images:,} answers changed; {lost}"))
-    base = f"{1000 * h.cost.plain_seconds:.3g} ms (batch {h.cost.batch}, one thread)"
-    rows.append(("time", f"{show(h.cost.ratio, '.2f')} times the plain model's {base}"))
+    rows.append(("time", common.show_cost(h.cost)))
     rows.append(("size", f"{megabytes(h.bytes)}, from {megabytes(h.plain_bytes)}"))
     common.table(rows)
 

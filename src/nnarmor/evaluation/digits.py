@@ -1,5 +1,7 @@
 """The demo's subject: scikit-learn's digits, and a small CNN trained on them in NumPy."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
@@ -82,9 +84,7 @@ def _to_onnx(weights: list[np.ndarray]) -> ir.Model:
 
 def train_cnn(images: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> ir.Model:
     """Adam, with a step that falls linearly to zero."""
-    shapes = [(9 * a, b) for a, b in zip(_WIDTHS, _WIDTHS[1:], strict=False)] + [
-        (_WIDTHS[-1] * (SIDE // 4) ** 2, 10)
-    ]
+    shapes = [(9 * a, b) for a, b in pairwise(_WIDTHS)] + [(_WIDTHS[-1] * (SIDE // 4) ** 2, 10)]
     starts = [(rng.normal(0, np.sqrt(2 / shape[0]), shape), np.zeros(shape[1])) for shape in shapes]
     weights = [array.astype(np.float32) for pair in starts for array in pair]
     means, squares = ([np.zeros_like(w) for w in weights] for _ in range(2))

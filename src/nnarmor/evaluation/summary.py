@@ -9,7 +9,7 @@ from nnarmor.runtime.timing import Cost
 
 @dataclass(frozen=True)
 class Evaluation(Result):
-    """`false_alarm`, `detected` and `auroc` repeat the main figures of `clean` and `sets`, which have intervals.
+    """`false_alarm`, `detected` and `auroc` repeat figures of `clean` and `sets`, which have intervals.
 
     A rate is None where there was nothing to count, as for an attack that never won.
     """

@@ -81,7 +81,7 @@ def _channels_last(chunk: np.ndarray, image: ImageInput, name: str) -> np.ndarra
 
 
 def _as_pixels(chunk: np.ndarray, name: str) -> np.ndarray:
-    """Integers as uint8 or uint16. Wider types are NumPy's default for 8-bit pixels, so they count as such."""
+    """Integers as uint8 or uint16. Wider types, which are NumPy's default, count as 8-bit pixels."""
     if chunk.dtype.kind == "f" or (chunk.dtype.kind == "u" and chunk.dtype.itemsize <= 2):
         return chunk.astype(chunk.dtype.newbyteorder("="), copy=False)
     if chunk.min() < 0 or chunk.max() > 255:

@@ -33,12 +33,15 @@ class Builder:
     def _name(self, kind: str) -> str:
         return f"{self.prefix}{kind}_{next(self._count)}"
 
+    def owns(self, node: ir.Node) -> bool:
+        return (node.name or "").startswith(self.prefix)
+
     def constant(self, array: Any, dtype: Any = np.float32) -> ir.Value:
         name = self._name("constant")
         tensor = ir.tensor(np.array(array, dtype, order="C"), name=name)
         if self.model.ir_version < 4:  # there, an initializer would have to be an input too
             return self.op("Constant", value=tensor)
-        value = ir.val(name, tensor.dtype, list(tensor.shape), const_value=tensor)
+        value = ir.val(name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -4,15 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
+from onnx_ir import Node, Value
 
 from nnarmor.base.errors import InputError
 from nnarmor.graph import walk
 from nnarmor.graph.gradient import Backward, register_gradient
 from nnarmor.graph.gradient_rules import refuse
 from nnarmor.graph.windows import Window, window
-
-Node, Value = ir.Node, ir.Value
 
 
 def _flipped(g: Backward, x: Value, rank: int) -> Value:

@@ -3,13 +3,11 @@
 import math
 
 import numpy as np
-import onnx_ir as ir
+from onnx_ir import Node, Value
 
 from nnarmor.base.errors import InputError
 from nnarmor.graph import walk
 from nnarmor.graph.gradient import Backward, register_gradient
-
-Node, Value = ir.Node, ir.Value
 
 
 def refuse(node: Node, what: str) -> InputError:

@@ -114,7 +114,8 @@ def find_layers(
             continue
         name = node.name if node.name and node.name not in layers else walk.name_of(output)
         place = _follow(output, axis, facts, live, nodes, logits)
-        layers[name] = Layer(name, node.op_type, *map(walk.name_of, (x, weight, output)), *place)
+        names = walk.name_of(x), walk.name_of(weight), walk.name_of(output)
+        layers[name] = Layer(name, node.op_type, *names, *place)
     return list(layers.values())
 
 

@@ -10,7 +10,7 @@ from nnarmor.formats.preprocessing import Pixels
 from nnarmor.formats.sources import ArraySource
 from nnarmor.runtime.subject import Subject
 
-_IMAGES, _VALUES = 200, 2**22
+_IMAGES, _VALUES = 400, 2**22
 _IMAGENET = {"pixel_range": (0, 1), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -24,7 +24,7 @@ def _candidates(subject: Subject, images: Images) -> dict[str, dict[str, Any]]:
             "--float-range 0,1 --pixel-range 0,255": {"float_range": (0, 1), "pixel_range": (0, 255)},
             **({"--float-range 0,1 --bgr": {"float_range": (0, 1), "bgr": True}} if colour else {}),
         }
-    found = {
+    found: dict[str, dict[str, Any]] = {
         f"--pixel-range {a},{b}": {"pixel_range": (a, b), **plain} for a, b in ((0, 1), (0, 255), (-1, 1))
     }
     if colour:
@@ -51,7 +51,7 @@ def check_preprocessing(subject: Subject, images: Images) -> None:
         return np.concatenate([np.zeros(0, bool), *parts])
 
     now, chance = right({}), 1 / classifier.classes
-    if len(now) < 10 or now.mean() >= 0.9:
+    if len(now) < 10 or now.mean() >= 0.95:
         return
     tried = {flags: right(changes) for flags, changes in _candidates(subject, images).items()}
     flags, best = max(tried.items(), key=lambda item: item[1].sum())
@@ -62,7 +62,8 @@ def check_preprocessing(subject: Subject, images: Images) -> None:
     note = (
         " (float arrays otherwise pass as they are, whatever --pixel-range says)" if "float" in flags else ""
     )
-    if gained - lost > 3 * np.sqrt(gained + lost):
+    near_chance = chance + 0.2 * (1 - chance)
+    if best.mean() > near_chance and gained - lost > 2.5 * np.sqrt(gained + lost):
         warn(f"{start}, and on {best.mean():.0%} with {flags}: that is the likely fix{note}.")
-    elif now.mean() < chance + 0.2 * (1 - chance):
+    elif now.mean() < near_chance:
         warn(f"{start}, near chance: check --pixel-range, --mean, --std, --bgr and the order of --classes.")

@@ -54,5 +54,5 @@ def probe(model: ir.Model, feeds: dict[int, Feed]) -> tuple[Facts, int | None]:
         facts[name] = Fact(runs[0][walk.name_of(sample)].dtype, shape, batch, axes[0] if axes else None)
     for name, value in graph.initializers.items():
         if (tensor := value.const_value) is not None:
-            facts[name] = Fact(tensor.dtype.numpy(), tensor.shape.numpy(), batch, None)
+            facts[name] = Fact(tensor.dtype.numpy(), tuple(tensor.shape.numpy()), batch, None)
     return facts, None if larger else batch

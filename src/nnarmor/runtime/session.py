@@ -89,8 +89,7 @@ class Session:
         return [self.take(feed, np.arange(i, i + size).clip(max=count - 1)) for i in range(0, count, size)]
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
-        count = self.count(feed)
-        if self.batch is None or count == self.batch:
+        if self.batch is None or (count := self.count(feed)) == self.batch:
             return dict(zip(self.outputs, self._once(feed), strict=True))
         runs = [self._once(piece) for piece in self.pieces(feed, self.batch)]
         results = {}

@@ -86,7 +86,7 @@ class Subject:
     @cached_property
     def layers(self) -> list[Layer]:
         return find_layers(
-            self.model.graph, self.outputs, self.facts, self.classifier and self.classifier.logits
+            self.model.graph, self.outputs, self.facts, self.classifier.logits if self.classifier else None
         )
 
     def need_classifier(self, purpose: str) -> Classifier:

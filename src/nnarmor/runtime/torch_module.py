@@ -15,7 +15,7 @@ from nnarmor.runtime.torch_ops.table import to_tensor
 
 
 def _attributes(node: ir.Node, widen: bool) -> dict[str, Any]:
-    found = {
+    found: dict[str, Any] = {
         name: to_tensor(attr.value.numpy()) if attr.type == ir.AttributeType.TENSOR else attr.value
         for name, attr in node.attributes.items()
     }

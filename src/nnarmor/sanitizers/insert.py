@@ -10,6 +10,7 @@ from nnarmor.base.errors import InputError
 from nnarmor.formats.stored import Stored
 from nnarmor.graph import walk
 from nnarmor.graph.facts import as_float
+from nnarmor.graph.relays import add_relays, remove_relays
 from nnarmor.runtime.subject import ALARM, FAULT, SCORE, Subject
 from nnarmor.sanitizers.fit import Sanitizer
 from nnarmor.sanitizers.options import Options
@@ -36,14 +37,15 @@ class SanitizerRecord(Stored):
     threshold_images: int
     neurons: list[tuple[str, int]]  # each layer that is read, and its number of neurons
     checks: list[StoredCheck]
+    prefix: str  # of the names of all that was added
     values: str  # an inner value, (images, checks); a check alarms above 1
 
 
 def strip(model: ir.Model) -> None:
     """Remove an earlier sanitizer. Whatever feeds another output stays."""
     graph = model.graph
-    if model.metadata_props.get(SanitizerRecord.KEY) is not None:
-        SanitizerRecord.find(model)  # refuses a newer format
+    if record := SanitizerRecord.find(model):
+        remove_relays(graph, record.prefix)
         del model.metadata_props[SanitizerRecord.KEY]
         walk.keep_only(graph, [value for value in graph.outputs if value.name not in (ALARM, SCORE)])
     for value in (*walk.fed_inputs(graph), *graph.outputs):
@@ -56,7 +58,7 @@ def strip(model: ir.Model) -> None:
 
 
 def _guards(w: Wiring, sanitizer: Sanitizer) -> list[ir.Value]:
-    """Sums that are not finite if an input, a tap or a logit is not. ReLU and comparisons would hide a NaN."""
+    """Sums that are not finite if an input, a tap or a logit is not. ReLU and comparisons hide a NaN."""
     b, subject = w.b, w.subject
     rows = [w.neurons] if sanitizer.neurons.taps else []
     rows += [w.logits] if subject.classifier else []
@@ -83,6 +85,8 @@ def insert(subject: Subject, sanitizer: Sanitizer, options: Options) -> ir.Model
     finite = b.op("Less", b.reduce("L1", checks, keep=False), NON_FINITE)
     score = b.keep_or(finite, b.reduce("Max", checks, keep=False), NON_FINITE)
 
+    add_relays(b, subject.facts)
+
     later = [value for value in graph.outputs if value.name == FAULT]
     for value in later:
         graph.outputs.remove(value)
@@ -105,6 +109,7 @@ def insert(subject: Subject, sanitizer: Sanitizer, options: Options) -> ir.Model
         threshold_images=len(profile.threshold),
         neurons=[(tap.layer, tap.neurons) for tap in sanitizer.neurons.taps],
         checks=stored,
+        prefix=b.prefix,
         values=walk.name_of(checks),
     ).store(w.model)
     subject.settings.store(w.model)

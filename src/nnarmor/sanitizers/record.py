@@ -8,6 +8,7 @@ import numpy as np
 from nnarmor.base.errors import InputError, warn
 from nnarmor.formats.images import Batch, Feed, Images
 from nnarmor.graph import walk
+from nnarmor.graph.relays import add_relays
 from nnarmor.runtime.session import Session
 from nnarmor.runtime.subject import Subject
 from nnarmor.sanitizers.changes import CHANGES, can_build, changed
@@ -38,6 +39,7 @@ class Recorder:
             factors = probes.gradient_factors(depth)
             norms = [b.reshape(layer_norms(b, factors, norm), [-1, len(factors), 1]) for norm in NORMS]
             parts["gradients"] = b.concat(norms, 2)
+        add_relays(b, subject.facts)
         self._names = {part: walk.name_of(value) for part, value in parts.items()}
         self._session = Session(probes.model, subject.batch, list(self._names.values()))
         self._step = _GRADIENT_BATCH if depth > 1 else None
@@ -126,8 +128,10 @@ def _gradient_depth(subject: Subject, options: Options, complete: bool) -> int:
     depth = min(options.layers or len(groups), len(groups))
     if options.backward or options.layers != 1:
         Probes(subject).gradient_factors(depth)  # refuses before any long work
-    elif not (complete or options.sanitizer == "default") or not _can_reach(subject, 1) or not (complete or groups[0][0].is_dense):
-        return 0
+    else:
+        useful = complete or (options.sanitizer == "default" and groups and groups[0][0].is_dense)
+        if not (useful and _can_reach(subject, 1)):
+            return 0
     while complete and depth < min(_SPARE_DEPTH, len(groups)) and _can_reach(subject, depth + 1):
         depth += 1
     return depth

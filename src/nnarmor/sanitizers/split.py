@@ -34,7 +34,7 @@ def split_images(data: Images, validation: Images | None, false_alarm: float | N
     elif len(data) < needed + _LEAST:
         rate = f"A false-alarm rate of {false_alarm:g}" if false_alarm else "Hardening"
         raise InputError(
-            f"{rate} needs {needed + _LEAST} images ({needed} held out for the threshold, {_LEAST} to fit on), "
+            f"{rate} needs {needed + _LEAST} images ({needed} to hold out, {_LEAST} to fit on), "
             f"and {data.source.name} has {len(data)}: give more images, or a higher --false-alarm."
         )
     else:

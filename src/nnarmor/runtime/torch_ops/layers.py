@@ -28,7 +28,7 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 @implements("Gemm")
 def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
-    product = (a.T if call.get("transA") else a) @ (b.T if call.get("transB") else b)
+    product = (a.mT if call.get("transA") else a) @ (b.mT if call.get("transB") else b)
     if alpha != 1:
         product = product * alpha
     return product if c is None else product + (c if beta == 1 else c * beta)
@@ -127,9 +127,10 @@ def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None)
 @implements("LRN")
 def local_response_norm(call: Call, x: Tensor) -> Tensor:
     size = call.get("size")
-    squares = functional.pad((x * x).movedim(1, -1), [(size - 1) // 2, size // 2])
+    squares = functional.pad(x.float().square().movedim(1, -1), [(size - 1) // 2, size // 2])
     mean = squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)
-    return x / (call.get("bias", 1.0) + call.get("alpha", 1e-4) * mean) ** call.get("beta", 0.75)
+    divisor = (call.get("bias", 1.0) + call.get("alpha", 1e-4) * mean) ** call.get("beta", 0.75)
+    return (x / divisor).to(x.dtype)
 
 
 @implements("LpNormalization")

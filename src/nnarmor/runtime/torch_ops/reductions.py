@@ -21,12 +21,16 @@ _REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
 }
 
 
+def _summable(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.float16 else x
+
+
 def _reduce(name: str, call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
     axes = call.ints("axes", given)
     if not axes and call.get("noop_with_empty_axes"):
         return _REDUCTIONS[name](x.unsqueeze(0), [0]).squeeze(0).to(x.dtype)
     axes = axes or list(range(x.ndim))
-    y = _REDUCTIONS[name](x, axes).to(x.dtype)
+    y = _REDUCTIONS[name](_summable(x), axes).to(x.dtype)
     return y if call.get("keepdims", 1) else y.squeeze(axes)
 
 
@@ -39,7 +43,7 @@ def _arg(function: Callable[..., Tensor], call: Call, x: Tensor) -> Tensor:
 
 def _softmax(function: Callable[..., Tensor], call: Call, x: Tensor) -> Tensor:
     if call.opset >= 13:
-        return function(x, call.get("axis", -1))
+        return function(_summable(x), call.get("axis", -1)).to(x.dtype)
     return function(x.flatten(call.get("axis", 1)), -1).reshape(x.shape)
 
 

@@ -14,7 +14,7 @@ def _sources(call: Call, old: int, new: int, scale: float) -> np.ndarray:
     if mode == "asymmetric":
         return at / scale
     if mode == "align_corners":
-        return at * (old - 1) / (old * scale - 1) if new > 1 else at
+        return at * (old - 1) / (new - 1) if new > 1 else at
     if mode == "tf_half_pixel_for_nn":
         return (at + 0.5) / scale
     if mode == "half_pixel_symmetric":

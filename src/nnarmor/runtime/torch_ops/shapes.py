@@ -98,7 +98,9 @@ def pad(
         before[axis], after[axis] = pads[i], pads[len(pads) // 2 + i]
     if mode == "constant":
         fill = call.get("value", 0) if value is None or not value.numel() else value.item()
-        return functional.pad(x, pad_list(before, after), value=fill)
+        amounts = pad_list(before, after)
+        x = functional.pad(x, [max(amount, 0) for amount in amounts], value=fill)
+        return functional.pad(x, [min(amount, 0) for amount in amounts]) if min(amounts) < 0 else x
     for axis, (first, last) in enumerate(zip(before, after, strict=True)):
         if first or last:
             kept = np.arange(max(-first, 0), x.shape[axis] + min(last, 0))

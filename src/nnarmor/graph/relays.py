@@ -1,0 +1,49 @@
+"""Reading a signed QDQ value without breaking the integer kernels around it.
+
+ONNX Runtime fuses a signed QuantizeLinear and DequantizeLinear into its neighbours only if the pair
+has one reader. A second reader would send both layers back to float, which is slower and rounds
+differently. So the model's own reader gets a pair of its own, which repeats the same whole numbers:
+
+    Q → DQ → Max ─┬→ Q → DQ → the model's reader
+                  └→ ours
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.graph import walk
+from nnarmor.graph.builder import Builder
+from nnarmor.graph.facts import Facts
+
+
+def add_relays(b: Builder, facts: Facts) -> None:
+    """Call this after the builder's last node."""
+    for node in [node for node in b.graph if node.op_type == "DequantizeLinear" and not b.owns(node)]:
+        codes, value = walk.operand(node, 0), node.outputs[0]
+        source, fact = codes.producer(), facts.get(walk.name_of(codes))
+        theirs = [use for use in value.uses() if not b.owns(use.node)]
+        ours = [use for use in value.uses() if b.owns(use.node)]
+        signed = source and source.op_type == "QuantizeLinear" and fact and fact.dtype == np.int8
+        if not (source and signed and ours and len(theirs) == len(codes.uses()) == 1):
+            continue
+        copy = b.node("Max", value)  # of one input: an identity that no optimiser removes
+        again = b.node("QuantizeLinear", copy.outputs[0], *source.inputs[1:], **_settings(source))
+        back = b.node("DequantizeLinear", again.outputs[0], *node.inputs[1:], **_settings(node))
+        b.graph.remove([copy, again, back])
+        b.graph.insert_after(node, [copy, again, back])
+        for uses, twin in ((ours, copy), (theirs, back)):
+            for reader, index in uses:
+                reader.replace_input_with(index, twin.outputs[0])
+
+
+def _settings(node: ir.Node) -> dict:
+    return {name: attr.value for name, attr in node.attributes.items()}
+
+
+def remove_relays(graph: ir.Graph, prefix: str) -> None:
+    """Lead the model's readers back to the first pair. The relays are left unused."""
+    for node in graph:
+        if node.op_type == "Max" and len(node.inputs) == 1 and (node.name or "").startswith(prefix):
+            for again in (user for user in node.outputs[0].consumers() if user.op_type == "QuantizeLinear"):
+                for back in again.outputs[0].consumers():
+                    back.outputs[0].replace_all_uses_with(walk.operand(node, 0))

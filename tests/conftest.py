@@ -1,0 +1,65 @@
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import settings
+from threadpoolctl import threadpool_limits
+
+import nnarmor
+from nnarmor.cli import main
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+threadpool_limits(1)  # the tests run in two processes, on small matrices
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("NNARMOR_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the test data is missing: {folder}")
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        data = json.loads(out) if "--json" in arguments and out else None
+        return SimpleNamespace(status=status, out=out, err=err, json=data)
+
+    return call
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must fail with one line, and returns the line."""
+
+    def call(*arguments):
+        result = cli(*arguments)
+        errors = [line for line in result.err.splitlines() if not line.startswith("warning:")]
+        assert (result.status, result.out, len(errors)) == (2, "", 1), result
+        return errors[0]
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A small CNN and its images, as files, with a hardened copy."""
+    import nets
+
+    folder = tmp_path_factory.mktemp("small")
+    made = SimpleNamespace(**{name: folder / f"{name}.onnx" for name in ("model", "hardened")}, folder=folder)
+    onnx.save(nets.cnn(), made.model)
+    for seed, (name, count) in enumerate({"data": 800, "validation": 300, "test": 300}.items()):
+        x = nets.images(count, seed)
+        np.savez(folder / f"{name}.npz", x=x, y=nets.run(made.model, nets.planes(x))["logits"].argmax(1))
+        setattr(made, name, folder / f"{name}.npz")
+    nnarmor.harden(made.model, made.data, validation=made.validation, false_alarm=0.02).save(made.hardened)
+    return made
