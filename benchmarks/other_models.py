@@ -51,13 +51,15 @@ def report(name: str, path, hardened: nnarmor.Hardened, clean: np.ndarray) -> No
     cost = compare_sessions(
         plain.session(threads=1), guarded.session(threads=1), plain.noise(1), 1, seconds=8
     )
-    rates = [f"{100 * hardened.run(images).alarm.mean():.1f}" for images in (clean, noise)]
+    rates = [f"{100 * hardened.run(images).alarm.mean():.1f}" for images in (clean, noise, noise[:1] * 0)]
     sizes = f"{hardened.plain_bytes / 1e6:.2f} to {hardened.bytes / 1e6:.2f}"
     row(name, hardened.neurons, *rates, f"{1000 * cost.plain_seconds:.3g}", cost.ratio.show(".2f"), sizes)
 
 
 def main() -> None:
-    heading("Other models", ["model", "neurons", "clean", "noise", "plain ms", "time, batch 1", "MB"])
+    heading(
+        "Other models", ["model", "neurons", "clean", "noise", "black", "plain ms", "time, batch 1", "MB"]
+    )
     for name, dataset in FOREIGN.items():
         path, validation = DATA / "models" / "foreign" / f"{name}.onnx", test_images(dataset, slice(2000))
         hardened = nnarmor.harden(path, DATA / dataset / "train.npz", validation=validation, false_alarm=0.02)

@@ -43,7 +43,8 @@ def test_foreign_models(shared, tmp_path, name, dataset, change, caught):
     assert result.second_pass == change
     result.save(tmp_path / "hardened.onnx")
     layout = nets.planes if dataset == "mnist" else lambda images: images / np.float32(255)
-    noise = nets.noise(20, x.shape[1], x.shape[3])
+    noise = np.random.default_rng(0).integers(0, 256, (20, *x.shape[1:]), np.uint8)
+    assert result.run(noise * 0).alarm.all()
     nets.assert_hardened(onnx.load(model), nets.proto(result), layout(x[5000:5300]), layout(noise))
     found = nnarmor.evaluate(
         tmp_path / "hardened.onnx", (x[5000:], y[5000:]), attack="minimal:0.3", samples=150

@@ -10,6 +10,7 @@ from nnarmor.runtime.subject import Subject
 from nnarmor.sanitizers.groups import group_classes
 from nnarmor.sanitizers.options import Options
 from nnarmor.sanitizers.profile import Profile, Records
+from nnarmor.sanitizers.scores.early import EarlyDistance
 from nnarmor.sanitizers.scores.energy import Energy
 from nnarmor.sanitizers.scores.excess import Excess
 from nnarmor.sanitizers.scores.gradient import GradientNorm
@@ -20,6 +21,7 @@ from nnarmor.sanitizers.scores.score import Neurons, Score
 from nnarmor.sanitizers.scores.second_pass import SecondPass
 from nnarmor.sanitizers.scores.spread import Spread
 from nnarmor.sanitizers.scores.surprise import Surprise
+from nnarmor.sanitizers.scores.texture import Texture
 from nnarmor.sanitizers.taps import head, pruned
 from nnarmor.sanitizers.thresholds import conformal
 
@@ -86,8 +88,12 @@ def _gradient(profile: Profile, options: Options) -> GradientNorm:
 
 def _default_checks(subject: Subject, neurons: Neurons, options: Options) -> list[Check]:
     """Weights and shares were chosen on development images; see docs/results.md."""
-    distance, unfamiliar = Mahalanobis(neurons), [Term(Neighbours(neurons), 1.0, "overall")]
-    checks = [Check("range", [Term(Excess(neurons))], 0.14, 0.01), Check("distance", [Term(distance)], 0.04)]
+    unfamiliar = [Term(Neighbours(neurons), 1.0, "overall")]
+    checks = [
+        Check("range", [Term(Excess(neurons))], 0.11, 0.01),
+        Check("early-layers", [Term(EarlyDistance(neurons))], 0.03),
+        Check("texture", [Term(Texture(neurons.profile))], 0.03),
+    ]
     if subject.classifier:
         last = head(subject)
         cheap = neurons.profile.header.gradient_layers and last and last.is_dense
@@ -95,11 +101,13 @@ def _default_checks(subject: Subject, neurons: Neurons, options: Options) -> lis
         excited = [
             Term(strength, 1.0, "class"),
             Term(Surprise(neurons), 1.0, "class"),
-            Term(distance, 0.5, "class"),
+            Term(Mahalanobis(neurons), 0.5, "class"),
         ]
         checks.append(Check("overconfident", excited, 0.3))
         unfamiliar.append(Term(Energy(subject.classifier.width == 1), 0.5, "overall"))
-    return [*checks, Check("unfamiliar", unfamiliar, 0.52)]
+    else:
+        checks.append(Check("distance", [Term(Mahalanobis(neurons))], 0.3))
+    return [*checks, Check("unfamiliar", unfamiliar, 0.53)]
 
 
 def _checks(subject: Subject, neurons: Neurons, options: Options) -> list[Check]:

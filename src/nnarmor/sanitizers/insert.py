@@ -65,8 +65,7 @@ def _guards(w: Wiring, sanitizer: Sanitizer) -> list[ir.Value]:
     for value in walk.fed_inputs(w.model.graph):
         fact = subject.facts.get(walk.name_of(value))
         if fact and fact.dtype.kind == "f" and fact.axis == 0:
-            x = as_float(b, value, fact)
-            rows.append(x if fact.rank == 2 else b.op("Flatten", x))
+            rows.append(w.image_rows if value is w.image else b.op("Flatten", as_float(b, value, fact)))
     return [b.reduce("SumSquare", row) for row in rows]
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from nnarmor.base.errors import InputError
 from nnarmor.graph import gradient_layers, walk
-from nnarmor.graph.builder import Builder
+from nnarmor.graph.builder import END, Builder
 from nnarmor.graph.facts import as_float
 from nnarmor.graph.gradient import Backward
 from nnarmor.graph.layers import Layer
@@ -51,6 +51,19 @@ class Probes:
     def logits(self) -> ir.Value:
         """(images, classes), as `Classifier.rows` gives them."""
         return self._logit_rows(self._raw_logits)
+
+    @cached_property
+    def image_rows(self) -> ir.Value:
+        fact = self.subject.facts[self.subject.image.name]
+        return self.b.op("Flatten", as_float(self.b, self.image, fact))
+
+    @cached_property
+    def roughness(self) -> ir.Value:
+        """The mean difference between each pixel and the next, (images, 1)."""
+        b, image = self.b, self.subject.image
+        step = image.channels if image.channels_last else 1
+        pair = b.slice(self.image_rows, [step], [END], [1]), b.slice(self.image_rows, [0], [-step], [1])
+        return b.reduce("Mean", b.op("Abs", b.op("Sub", *pair)))
 
     def second_logits(self, change: str) -> ir.Value:
         """The logits of a second pass, which shares the first one's weights."""

@@ -41,8 +41,9 @@ class Records:
     logits: np.ndarray
     gradients: np.ndarray  # (images, layers, 3): the L1, L2 and maximum norms
     second: np.ndarray  # the logits of the second pass
+    roughness: np.ndarray  # (images, 1)
 
-    PARTS: ClassVar = ("neurons", "logits", "gradients", "second")
+    PARTS: ClassVar = ("neurons", "logits", "gradients", "second", "roughness")
 
     def __len__(self) -> int:
         return len(self.logits)

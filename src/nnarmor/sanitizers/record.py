@@ -26,13 +26,20 @@ _GRADIENT_BATCH = 16  # a deep backward pass holds every activation and patch of
 
 class Recorder:
     def __init__(
-        self, subject: Subject, taps: Sequence[Tap], depth: int = 0, change: str | None = None
+        self,
+        subject: Subject,
+        taps: Sequence[Tap],
+        depth: int = 0,
+        change: str | None = None,
+        roughness: bool = True,
     ) -> None:
         self._subject, self._taps, self._change = subject, tuple(taps), change
         probes = Probes(subject)
         b, parts = probes.b, {}
         if taps:
             parts["neurons"] = read_taps(b, subject.facts, taps)
+        if roughness:
+            parts["roughness"] = probes.roughness
         if subject.classifier:
             parts["logits"] = b.op("Identity", probes.logits)
         if depth:
@@ -169,11 +176,13 @@ def record(
     wanted[np.random.default_rng(seed).choice(split.fitting, size, replace=False)] = True
     sample = Records(
         tuple(chosen),
-        *(np.zeros((size, n), np.float32) for n in (len(sampled), scaling[0].logits.shape[1], 0, 0)),
+        *(np.zeros((size, n), np.float32) for n in (len(sampled), scaling[0].logits.shape[1], 0, 0, 0)),
     )
     filled = 0
     for batch, records in (
-        _finite(Recorder(subject, taps), split.data, split.fitting, "Recording") if taps else ()
+        _finite(Recorder(subject, taps, roughness=False), split.data, split.fitting, "Recording")
+        if taps
+        else ()
     ):
         shared.update(held.intersection(_digests(batch)))
         predicted = records.predicted
