@@ -138,7 +138,6 @@ def test_bad_arrays_name_what_was_found(tmp_path):
     path = tmp_path / "a.npz"
     for arrays, message in [
         ({"a": X, "b": Y}, r"a \(8, 12, 12, 3\), b \(8,\)"),
-        ({"x": X, "y": Y[:3]}, r"8 images and labels of shape \(3,\)"),
         ({"x": X[:0]}, "one or more images"),
         ({"x": np.zeros((8, 7, 7, 7))}, r"shape \(7, 7, 7\)"),
         ({"x": np.array([None, 1])}, "pickled"),
@@ -231,3 +230,56 @@ def test_unclear_tables_are_refused(tmp_path):
     path.write_text("background\ncat\ndog\n")
     with pytest.raises(InputError, match=r"lists 3 classes .* has 2"):
         read_classes(path, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ('["b", "a"]', ("b", "a")),
+        ('{"1": "a", "0": "b"}', ("b", "a")),
+        ('{"a": 1, "b": 0}', ("b", "a")),
+        ("name,id\na,1\nb,0\n", ("b", "a")),
+        ("id;name;colour\n1;a;red\n0;b;blue\n", ("b", "a")),
+        ("20 km/h\n21 km/h\n", ("20 km/h", "21 km/h")),
+        ("1 star\n2 star\n", ("1 star", "2 star")),
+    ],
+)
+def test_other_forms_of_class_list(tmp_path, text, names):
+    (tmp_path / "classes").write_text(text)
+    assert read_classes(tmp_path / "classes", 2) == names
+
+
+def test_no_image_goes_unread_and_unnamed(tmp_path):
+    first, second = map(Image.fromarray, X[:2])
+    first.save(tmp_path / "frame_1", "PNG")
+    first.save(tmp_path / "stack.tif", save_all=True, append_images=[second])
+    (tmp_path / "phone.heic").write_bytes(b"ftypheic" * 9)
+    second.save(tmp_path / "z.png")
+    (tmp_path / "list.csv").write_text("path\nframe_1\nphone.heic\nstack.tif\nz.png\n")
+    for source in (tmp_path, tmp_path / "list.csv"):
+        found, images = read(source)
+        assert np.array_equal(found, nets.planes(X[:2]))
+        assert list(images.skipped) == [str(tmp_path / name) for name in ("phone.heic", "stack.tif")]
+    (tmp_path / "list.txt").write_text("3 z.png\n")
+    assert_reads(tmp_path / "list.txt", X[1:2], [3])
+
+
+def test_each_purpose_reads_its_own_split():
+    subject, splits = Subject(load_model(MODEL)), {"x_train": X[:5], "x_test": X[5:]}
+    with pytest.warns(NnarmorWarning, match="reading x_test"):
+        assert [len(subject.images(splits, part=part)) for part in ("train", "val", "test")] == [5, 3, 3]
+
+
+def test_floats_that_look_like_raw_pixels():
+    with pytest.warns(NnarmorWarning, match="--float-range 0,1"):
+        read(nets.planes(X), mean=0.5, std=0.25)
+    net = nets.Net(dtype=np.uint8)
+    with pytest.raises(InputError, match="--float-range 0,1"):
+        read(nets.planes(X), net.model(net.dense(net.body(net.Cast(net.x, to=1)), 16, 4)))
+
+
+def test_labels_that_are_no_classes_are_ignored():
+    with pytest.warns(NnarmorWarning, match="nor one-hot.*ignored"):
+        assert_reads({"x": X, "y": np.full((8, 4), 0.3)})
+    with pytest.warns(NnarmorWarning, match=r"8 images and labels of shape \(3,\)"):
+        assert_reads({"x": X, "y": Y[:3]})

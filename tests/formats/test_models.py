@@ -325,3 +325,37 @@ def test_files_that_are_no_model(tmp_path, refused, small):
         (tmp_path / "m.onnx").write_bytes(content)
         assert cause in refused("run", tmp_path / "m.onnx", small.test)
     assert not (tmp_path / "unpickled").exists()
+
+
+HEADS = {
+    "one probability": lambda net, z: [net.Gather(net.Softmax(z), 1, axis=1)],
+    "answer and confidence": lambda net, z: [net.ArgMax(z, axis=1), net.ReduceMax(net.Softmax(z), [1])],
+    "log of softmax": lambda net, z: [net.Log(net.Softmax(z))],
+    "less log-sum-exp": lambda net, z: [net.Sub(z, net.ReduceLogSumExp(z, [1]))],
+    "softmax spelt out": lambda net, z: [net.Div(e := net.Exp(z), net.ReduceSum(e, [1]))],
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_logits_are_found_behind_any_head(name):
+    net = nets.Net()
+    logits = net.head(net.body(net.x))
+    hardened = works(net.model(*HEADS[name](net, logits)), tolerance=1e-6)
+    expected = nets.run(net.model(logits), CLEAN)["logits"].argmax(1)
+    assert np.array_equal(nnarmor.run(hardened, PIXELS).answer, expected)
+
+
+@BOTH
+def test_a_head_that_squeezes_away_a_batch_of_one(options):
+    net = nets.Net()
+    features = net.Squeeze(net.GlobalAveragePool(net.Relu(net.conv(net.x, 3, 8))))
+    session = nets.open_session(nets.harden(net.model(net.MatMul(features, net.random(8, 4))), **options))
+    alone, together = (session.run(["nnarmor_score"], {"x": CLEAN[:count]})[0] for count in (1, 5))
+    np.testing.assert_allclose(alone, together[:1], atol=1e-3)
+
+
+def test_scores_of_boxes_are_no_classes():
+    net = nets.Net()
+    features = net.body(net.x)
+    boxes, scores = net.Reshape(net.dense(features, 16, 24), [-1, 6, 4]), net.dense(features, 16, 6)
+    assert nnarmor.run(works(net.model(boxes, scores)), PIXELS).answer is None

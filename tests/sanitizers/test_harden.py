@@ -283,3 +283,9 @@ def test_swapped_channels_name_the_flag(small):
     x, y = np.load(small.data).values()
     with pytest.warns(NnarmorWarning, match="100% with --bgr"):
         nnarmor.harden(small.model, (x[..., ::-1], y))
+
+
+def test_repeated_validation_images_count_once():
+    with pytest.warns(nnarmor.NnarmorWarning, match="Left out 200 held-out"):
+        hardened = nnarmor.harden(nets.cnn(), nets.images(300), validation=nets.images(100, 1).repeat(3, 0))
+    assert hardened.threshold_images == 100

@@ -77,7 +77,7 @@ def evaluate(
     Attacks and camera faults start from at most `samples` images of `data`, drawn at random.
     """
     attacks = {spec: parse_attack(spec) for spec in ([attack] if isinstance(attack, str) else attack)}
-    made = [*attacks, *(f"{fault}:{level}" for fault in FAULTS for level in SEVERITIES if camera)]
+    made = ["clean", *attacks, *(f"{fault}:{level}" for fault in FAULTS for level in SEVERITIES if camera)]
     if twice := [name for name in anomalies or {} if name in made]:
         raise InputError(f"The name {some(twice)} stands for two sets: give your anomalies another.")
     if samples < 1:

@@ -15,7 +15,7 @@ from nnarmor.base.rates import Estimate
 from nnarmor.base.result import Result
 from nnarmor.formats.images import Feed
 from nnarmor.formats.models import ModelLike, file_bytes, fingerprint, load_model, save_model, serialize
-from nnarmor.formats.preprocessing import ReadOptions
+from nnarmor.formats.preprocessing import Pixels, ReadOptions
 from nnarmor.formats.sources import Data
 from nnarmor.runtime.diagnose import check_preprocessing
 from nnarmor.runtime.session import Session
@@ -77,8 +77,8 @@ class _Recorded:
 def _from_images(
     original: Subject, data: Data, validation: Data | None, options: Options, complete: bool, seed: int
 ) -> _Recorded:
-    images = original.images(data)
-    held_out = None if validation is None else original.images(validation)
+    images = original.images(data, part="train")
+    held_out = None if validation is None else original.images(validation, part="val")
     split = split_images(images, held_out, options.false_alarm, seed)
     if options.int8:
         check_quantisable(original)
@@ -107,7 +107,8 @@ def _from_profile(model: ir.Model, path: PathLike, options: Options, read: ReadO
         )
     recorded = profile.header.preprocessing
     subject = original = Subject(model, None, recorded, **read)
-    if original.settings.model_copy(update={"classes": recorded.classes}) != recorded:
+    output = recorded.output or original.settings.output
+    if not original.pixels.same_as(Pixels(original.image, recorded)) or output != original.settings.output:
         raise InputError(f"{path} was recorded with other preprocessing: drop those flags, or record again.")
     if options.int8:
         subject = Subject(load_model(onnx.load_from_string(profile.quantised)), None, original.settings)

@@ -75,6 +75,7 @@ def harden(
     check_writable(out)
     common.refuse_overwriting([out, save_profile], [data, validation, profile])
     common.refuse_overwriting([save_profile], [model, out])
+    common.refuse_overwriting([out if int8 else None], [model])  # the float weights would be gone
     with common.shown_warnings() as seen:
         result = harden(
             model,

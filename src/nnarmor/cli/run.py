@@ -1,5 +1,6 @@
 """`nnarmor run`."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
 def _row(result: "Run", i: int) -> dict[str, str]:
     row = {"image": result.name[i]}
     if result.label is not None and result.confidence is not None:
-        row |= {"answer": result.label[i], "confidence": f"{result.confidence[i]:.1%}"}
+        known = math.isfinite(result.confidence[i])
+        row["answer"] = result.label[i] if known else "-"
+        row["confidence"] = f"{result.confidence[i]:.1%}" if known else "-"
     if result.alarm is not None and result.score is not None:
         why = [f"{r.check} ({', '.join(r.layers)})" if r.layers else r.check for r in result.reasons[i]]
         row |= {

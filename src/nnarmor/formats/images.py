@@ -63,6 +63,9 @@ def _channels_last(chunk: np.ndarray, image: ImageInput, name: str) -> np.ndarra
     if as_model and (planes := image.to_planes(chunk)).shape[1] == image.channels:
         return planes.transpose(0, 2, 3, 1)
     if len(shape) == 1 and image.size:
+        if image.channels > 1:
+            order = "pixel by pixel" if image.channels_last else "one channel after another"
+            warn(f"The rows of {name} are read {order}: if that is wrong, store them as NHWC or NCHW.")
         planes = chunk.reshape(len(chunk), image.channels, *image.size)
         return (
             chunk.reshape(len(chunk), *image.size, -1)
@@ -90,6 +93,25 @@ def _as_pixels(chunk: np.ndarray, name: str) -> np.ndarray:
             "as uint16, or as floats that the model takes as they are."
         )
     return chunk.astype(np.uint8) * np.uint8(255 if chunk.dtype == bool else 1)
+
+
+def _check_floats(chunk: np.ndarray, pixels: Pixels, name: str) -> None:
+    """Floats pass as they are. Say so where they look like raw pixels that the flags were meant for."""
+    settings, low, high = pixels.settings, chunk.min(), chunk.max()
+    unit = 0 <= low < high <= 1
+    if unit and pixels.image.dtype.kind in "iu" and (chunk != np.rint(chunk)).any():
+        raise InputError(
+            f"{name} holds floats from 0 to 1, and the model takes {pixels.image.dtype}: "
+            "add --float-range 0,1."
+        )
+    black, white = pixels.offset.min(), (pixels.offset + pixels.gain).max()
+    if (unit and (black < -0.1 or white > 2)) or (low >= 0 and 10 * white < high <= 255):
+        warn(
+            f"{name} holds floats, which pass as they are, but they look like raw pixels: to preprocess "
+            f"them, add --float-range {'0,1' if unit else '0,255'}."
+        )
+    elif settings.bgr and low >= 0 and not pixels.offset.any():
+        warn(f"{name} holds floats, whose channels pass as they are: for --bgr to apply, add --float-range.")
 
 
 class Images:
@@ -164,6 +186,8 @@ class Images:
         chunks = source.images.take(rows[i : i + step] for rows in groups for i in range(0, len(rows), step))
 
         def prepared(chunk: np.ndarray) -> np.ndarray:
+            if chunk.dtype.kind == "f" and self.pixels.settings.float_range is None:
+                _check_floats(chunk, self.pixels, source.name)
             if chunk.dtype == image.dtype == np.int8:
                 chunk = chunk.astype(np.float32)  # already as the model takes them
             return self.pixels.prepare(_channels_last(_as_pixels(chunk, source.name), image, source.name))

@@ -9,15 +9,43 @@ from PIL import Image, ImageOps
 from nnarmor.base import limits
 from nnarmor.base.errors import one_line
 
-SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
-    | {".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+# Images that Pillow cannot read. They are listed all the same, so that none passes for checked.
+_FOREIGN = frozenset(
+    {".arw", ".cr2", ".cr3", ".dcm", ".dicom", ".dng", ".exr", ".hdr", ".heic", ".heif", ".ico", ".jxl"}
+    | {".nef", ".nii", ".orf", ".psd", ".raf", ".raw", ".rw2", ".svg"}
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")  # not PostScript
+SUFFIXES = _FOREIGN | frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
+    | {".dib", ".j2k", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+)
+# Not PostScript, which would run a program.
+_FORMATS = ("JPEG", "PNG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"GIF8")
 
 
 class UnreadableError(Exception):
     """One picture cannot be used; the others still can."""
+
+
+def is_picture(path: Path) -> bool:
+    """By its suffix, or else by its first bytes."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(132)
+    return head.startswith(_SIGNATURES) or head[8:12] == b"WEBP" or head[128:] == b"DICM"
+
+
+def _refuse_sequence(picture: Image.Image) -> None:
+    """A camera's second view or a thumbnail is no further image. A page or a frame is."""
+    if picture.format != "MPO" and getattr(picture, "is_animated", False):
+        size = picture.size
+        picture.seek(1)
+        if picture.size == size:
+            raise UnreadableError("several frames in one file; save each as its own")
+        picture.seek(0)
 
 
 def _to_array(picture: Image.Image, keep_alpha: bool) -> np.ndarray:
@@ -30,7 +58,10 @@ def _to_array(picture: Image.Image, keep_alpha: bool) -> np.ndarray:
             raise UnreadableError("float pixels outside 0 to 1; save such images in an .npy array")
         return np.rint(values * 65535).astype(np.uint16)[..., None]
     if picture.mode.startswith("I"):
-        return np.asarray(picture).clip(0, 65535).astype(np.uint16)[..., None]
+        values = np.asarray(picture)
+        if values.min() < 0 or values.max() > 65535:
+            raise UnreadableError("pixels outside 0 to 65,535; save such images in an .npy array of floats")
+        return values.astype(np.uint16)[..., None]
     if picture.has_transparency_data:
         picture = picture.convert("RGBA")
         if keep_alpha:
@@ -49,10 +80,13 @@ def decode(source: str | Path | Image.Image, keep_alpha: bool = False) -> np.nda
                 return _to_array(source, keep_alpha)
             Image.init()
             with Image.open(source, formats=[name for name in _FORMATS if name in Image.OPEN]) as picture:
+                _refuse_sequence(picture)
                 return _to_array(picture, keep_alpha)
     except FileNotFoundError as error:
         raise UnreadableError("no such file") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadableError("corrupt, or not an image") from error
+        foreign = Path(str(source)).suffix.lower() in _FOREIGN
+        why = "a format that is not read; convert it to PNG" if foreign else "corrupt, or not an image"
+        raise UnreadableError(why) from error
     except Exception as error:  # a damaged file can raise anything inside a decoder
         raise UnreadableError(one_line(error, 100)) from error

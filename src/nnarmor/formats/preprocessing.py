@@ -90,6 +90,15 @@ class Pixels:
         if self.size and not (min(self.size) > 0 and self.size[0] * self.size[1] <= limits.IMAGE_PIXELS):
             raise InputError(f"The image size {self.size} must hold 1 to {limits.IMAGE_PIXELS:,} pixels.")
 
+    def same_as(self, other: "Pixels") -> bool:
+        """Whether both give the model the same input, however their flags were spelt."""
+        mine, theirs = (
+            (p.size, p.settings.bgr, p.settings.resize, p.settings.float_range) for p in (self, other)
+        )
+        return (
+            mine == theirs and np.allclose(self.gain, other.gain) and np.allclose(self.offset, other.offset)
+        )
+
     def to_input(self, pixels: np.ndarray) -> np.ndarray:
         plain = (self.gain == 1).all() and not self.offset.any()
         return self.cast(self.image.from_planes(pixels if plain else pixels * self.gain + self.offset))

@@ -4,13 +4,14 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
-from nnarmor.base.errors import InputError, some
+from nnarmor.base.errors import InputError, some, warn
 from nnarmor.base.files import PathLike, existing
 from nnarmor.formats import pictures
 from nnarmor.formats.arrays import Array, MemoryArray, open_arrays
@@ -20,7 +21,15 @@ from nnarmor.formats.tables import read_image_list
 
 Data = PathLike | np.ndarray | Image.Image | Sequence[Any] | Mapping[str, Any]
 
-_KEYS = (("x", "y"), ("images", "labels"), ("x_train", "y_train"), ("x_test", "y_test"), ("data", "labels"))
+# Which part of a file with several splits serves which purpose.
+Part = Literal["train", "val", "test"]
+_PARTS = {
+    "train": ("train", "val", "test"),
+    "val": ("val", "test", "train"),
+    "test": ("test", "val", "train"),
+}
+_KEYS = (("x", "y"), ("images", "labels"), ("data", "labels"))
+_LABEL_KEYS = ("y", "labels", "label", "targets", "target", "classes", "class")
 _ARRAYS, _LISTS = (".npz", ".npy"), (".csv", ".tsv", ".txt")
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
@@ -48,8 +57,19 @@ class ArraySource:
 
     name: str
     images: Array
-    labels: np.ndarray | None = None
+    stored_labels: Array | None = None
     others: Mapping[str, Array] = field(default_factory=dict)
+
+    @cached_property
+    def labels(self) -> np.ndarray | None:
+        """Read when asked for, since boxes or masks under a label's key must not stop other work."""
+        if self.stored_labels is None:
+            return None
+        try:
+            return _labels(self.name, self.stored_labels.whole(), len(self))
+        except InputError as error:
+            warn(f"{error} They are ignored.")
+            return None
 
     def __len__(self) -> int:
         return self.images.shape[0]
@@ -70,7 +90,7 @@ def _walk(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[str]:
             continue
         if entry.is_dir():
             yield from _walk(Path(entry.path), seen | {real})
-        elif Path(entry.name).suffix.lower() in pictures.SUFFIXES:
+        elif pictures.is_picture(Path(entry.path)):
             yield entry.path
 
 
@@ -112,13 +132,26 @@ def _is_one_image(shape: tuple[int, ...], image: ImageInput) -> bool:
     return len(shape) == 3 and (shape[2] in (1, 3, 4) or shape == image.shape)
 
 
-def _arrays(name: str, arrays: Mapping[str, Array], image: ImageInput) -> ArraySource:
+def _arrays(
+    name: str, arrays: Mapping[str, Array], image: ImageInput, part: Part | None = None
+) -> ArraySource:
     keys = {key.lower(): key for key in arrays}
-    pairs = [(image.name.lower(), "y"), *_KEYS, *([(next(iter(keys)), "y")] if len(keys) == 1 else [])]
+    forms = (("x_{}", "y_{}"), ("{}_images", "{}_labels"))
+    splits = [
+        (x.format(p), y.format(p)) for p in _PARTS[part or "train"] for x, y in forms if x.format(p) in keys
+    ]
+    pairs = [
+        (image.name.lower(), "y"),
+        *_KEYS,
+        *splits,
+        *([(next(iter(keys)), "y")] if len(keys) == 1 else []),
+    ]
     x, y = next((pair for pair in pairs if pair[0] in keys), (None, None))
     found = some(f"{key} {array.shape}" for key, array in arrays.items()) or "nothing"
     if x is None:
         raise InputError(f"{name} holds {found}: name the images x and the labels y.")
+    if part and len(splits) > 1 and x == splits[0][0]:
+        warn(f"{name} holds {len(splits)} sets of images: reading {keys[x]}.")
     images = arrays[keys[x]]
     if images.dtype.hasobject:
         raise InputError(f"{name} holds pickled objects, which are never opened: save plain arrays.")
@@ -129,17 +162,16 @@ def _arrays(name: str, arrays: Mapping[str, Array], image: ImageInput) -> ArrayS
         )
     if _is_one_image(images.shape, image):
         images = MemoryArray(images.whole()[None])
-    label_key = next((keys[key] for key in (y, "y", "labels", "label", "targets") if key in keys), None)
-    labels = None if label_key is None else _labels(name, arrays[label_key].whole(), images.shape[0])
-    return ArraySource(name, images, labels, arrays)
+    label_key = next((keys[key] for key in (y, *_LABEL_KEYS) if key in keys), None)
+    return ArraySource(name, images, None if label_key is None else arrays[label_key], arrays)
 
 
-def _path(path: Path, image: ImageInput) -> Source:
+def _path(path: Path, image: ImageInput, part: Part | None) -> Source:
     if path.is_dir():
         return _folder(path)
     refuse_placeholder(path)
     if path.suffix.lower() in _ARRAYS:
-        return _arrays(str(path), open_arrays(path), image)
+        return _arrays(str(path), open_arrays(path), image, part)
     if path.suffix.lower() in _LISTS:
         return PictureSource(str(path), *read_image_list(path))
     return PictureSource(str(path), [str(path)])
@@ -165,13 +197,13 @@ def split_inputs(data: Data) -> list[Data]:
     return [source for together, items in runs for source in ([items] if together else items)]
 
 
-def open_source(data: Data, image: ImageInput) -> Source:
+def open_source(data: Data, image: ImageInput, part: Part | None = None) -> Source:
     if isinstance(data, str | os.PathLike):
-        return _path(existing(data, "image source"), image)
+        return _path(existing(data, "image source"), image, part)
     if isinstance(data, Image.Image):
         return PictureSource("image", [data])
     if isinstance(data, Mapping):
-        return _arrays("images", {key: MemoryArray(array) for key, array in data.items()}, image)
+        return _arrays("images", {key: MemoryArray(array) for key, array in data.items()}, image, part)
     if _is_file_list(data):
         if not len(data):
             raise InputError("The list of images is empty: give at least one.")

@@ -1,7 +1,7 @@
 """The type and shape of each value, as seen in a real run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +17,7 @@ class Fact:
     shape: tuple[int, ...]
     batch: int
     axis: int | None
+    squeezed: bool = False  # at batch 1 the value loses its batch axis
 
     @property
     def rank(self) -> int:
@@ -42,6 +43,8 @@ Facts = dict[str, Fact]
 
 def as_float(b: Builder, value: ir.Value, fact: Fact, like: ir.Value | None = None) -> ir.Value:
     """The value as float32; a quantised one as real numbers, on its own scale or on that of `like`."""
+    if fact.squeezed:
+        return b.reshape(as_float(b, value, replace(fact, squeezed=False), like), fact.pattern)
     if fact.dtype == np.float32:
         return value
     for node, index in (like or value).uses() if fact.dtype.kind in "iu" else ():

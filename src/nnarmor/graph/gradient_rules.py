@@ -124,6 +124,16 @@ def sqrt(g: Backward, node: Node, grad: Value, index: int) -> Value:
     return g.op("Div", g.op("Mul", grad, 0.5), g.output(node))
 
 
+@register_gradient("Exp", "Log")
+def exponential(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    return g.op("Mul", grad, g.output(node)) if node.op_type == "Exp" else g.op("Div", grad, g.input(node))
+
+
+@register_gradient("Expand")
+def expand(g: Backward, node: Node, grad: Value, index: int) -> Value:
+    return g.unbroadcast(grad, g.fact(node.outputs[0]).shape, walk.operand(node, 0))
+
+
 @register_gradient("Pow")
 def power(g: Backward, node: Node, grad: Value, index: int) -> Value:
     if index:
@@ -150,29 +160,34 @@ def _epsilon(node: Node) -> float:
     return walk.attribute(node, "epsilon", 1e-5)
 
 
-@register_gradient("LayerNormalization")
+@register_gradient("LayerNormalization", "InstanceNormalization")
 def layer_norm(g: Backward, node: Node, grad: Value, index: int) -> Value:
     if index:
         raise refuse(node, "whose scale or bias depends on the image")
     rank, x = g.fact(node.outputs[0]).rank, g.input(node)
+    first, scale = walk.attribute(node, "axis", -1) % rank, g.input(node, 1)
+    if node.op_type == "InstanceNormalization":
+        first, scale = 2, g.b.reshape(scale, [-1] + [1] * (rank - 2))
 
     def mean(value: Value) -> Value:
-        return g.b.reduce("Mean", value, range(walk.attribute(node, "axis", -1) % rank, rank))
+        return g.b.reduce("Mean", value, range(first, rank))
 
     centred = g.op("Sub", x, mean(x))
     spread = g.op("Sqrt", g.op("Add", mean(g.op("Mul", centred, centred)), _epsilon(node)))
-    unit, grad = g.op("Div", centred, spread), g.op("Mul", grad, g.input(node, 1))
+    unit, grad = g.op("Div", centred, spread), g.op("Mul", grad, scale)
     along = g.op("Mul", unit, mean(g.op("Mul", grad, unit)))
     return g.op("Div", g.op("Sub", g.op("Sub", grad, mean(grad)), along), spread)
 
 
-@register_gradient("ReduceMean", "ReduceSum", "GlobalAveragePool", "ReduceMax", "GlobalMaxPool")
+@register_gradient("ReduceMean", "ReduceSum", "ReduceL2", "GlobalAveragePool", "ReduceMax", "GlobalMaxPool")
 def reduction(g: Backward, node: Node, grad: Value, index: int) -> Value:
     x, fact = g.input(node), g.fact(walk.operand(node, 0))
     listed = range(2, fact.rank) if node.op_type.startswith("Global") else g.ints(node, "axes", 1)
     axes = [axis % fact.rank for axis in listed or range(fact.rank)]
     kept = [1 if axis in axes else length for axis, length in enumerate(fact.pattern)]
     grad, g.size_bound = g.b.reshape(grad, kept), True
+    if node.op_type == "ReduceL2":
+        return g.op("Mul", grad, g.op("Div", x, g.op("Add", g.b.reshape(g.output(node), kept), 1e-30)))
     if "Max" in node.op_type:  # equal maxima share the gradient
         winners = g.op("Sub", 1.0, g.above(g.b.reshape(g.output(node), kept), x))
         return g.op("Mul", grad, g.op("Div", winners, g.b.reduce("Sum", winners, axes)))

@@ -125,12 +125,33 @@ def _before(value: ir.Value, kinds: set[str]) -> ir.Value:
     return value
 
 
-def find_logits(scores: ir.Value) -> ir.Value:
-    """The scores themselves, or the input of the Softmax or Sigmoid that made them."""
-    node = _before(scores, _RESHAPES | _QUANTISERS | {"Cast", "Identity"}).producer()
-    if node is None or node.op_type not in _SQUASHES:
-        return _before(scores, {"Identity"})
-    return _before(walk.operand(node, 0), {"Identity"})
+def _made_by(value: ir.Value, *kinds: str) -> ir.Node | None:
+    node = _before(value, _RESHAPES | {"Expand"}).producer()
+    return node if node is not None and node.op_type in kinds else None
+
+
+def _unshifted(value: ir.Value) -> ir.Value:
+    """z, from z less its maximum or its log-sum-exp."""
+    if (sub := _made_by(value, "Sub")) and (
+        shift := _made_by(walk.operand(sub, 1), "ReduceMax", "ReduceLogSumExp")
+    ):
+        return _unshifted(walk.operand(sub, 0)) if shift.inputs[0] is sub.inputs[0] else value
+    return value
+
+
+def find_logits(scores: ir.Value, single: bool = False) -> ir.Value:
+    """The scores themselves, or the input of the Softmax or Sigmoid that made them, spelt out or not.
+
+    A `single` score may be one probability picked from a row, and then the logits are that row's.
+    """
+    passed = _RESHAPES | _QUANTISERS | {"Cast", "Identity", "Log", "TopK"}
+    last = _before(scores, passed | ({"Gather", "Slice", "ReduceMax"} if single else set()))
+    node = last.producer()
+    if node is not None and node.op_type == "Div" and _made_by(walk.operand(node, 1), "ReduceSum"):
+        node = _made_by(walk.operand(node, 0), "Exp")
+    elif node is not None and node.op_type not in _SQUASHES:
+        node = None
+    return _before(_unshifted(scores if node is None else walk.operand(node, 0)), {"Identity"})
 
 
 def neuron_means(b: Builder, value: ir.Value, fact: Fact, axis: int) -> tuple[ir.Value, int]:

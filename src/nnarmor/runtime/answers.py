@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from nnarmor.base.errors import InputError, some
 from nnarmor.graph import walk
@@ -23,6 +23,7 @@ class Classifier:
     scores: str
     logits: str
     width: int
+    separate: bool  # each class has a Sigmoid of its own
 
     @property
     def classes(self) -> int:
@@ -39,7 +40,8 @@ class Classifier:
 
     def confidences(self, outputs: dict[str, np.ndarray]) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            return softmax(self.rows(outputs), 1).max(1)
+            rows = self.rows(outputs)
+            return (expit(rows) if self.separate and self.width > 1 else softmax(rows, 1)).max(1)
 
 
 def _is_score_row(fact: Fact | None) -> bool:
@@ -54,11 +56,21 @@ def find_classifier(outputs: Sequence[ir.Value], facts: Facts, chosen: str | Non
     if chosen is not None and chosen not in [value.name for value in outputs]:
         raise InputError(f"The model has no output {chosen!r}: choose --output from {names}.")
     rows = [v for v in outputs if chosen in (None, v.name) and _is_score_row(facts.get(walk.name_of(v)))]
-    if len({find_logits(value) for value in rows}) > 1:
+    if chosen is None:  # one score for each of several boxes is no row of classes
+        shapes = [fact.shape for value in outputs if (fact := facts.get(walk.name_of(value)))]
+        boxes = {shape[:2] for shape in shapes if len(shape) == 3 and shape[1] > 1 and shape[2] == 4}
+        rows = [value for value in rows if facts[walk.name_of(value)].shape[:2] not in boxes]
+
+    def logits(value: ir.Value) -> ir.Value:
+        found = find_logits(value, facts[walk.name_of(value)].per_image == 1)
+        return found if _is_score_row(facts.get(walk.name_of(found))) else value
+
+    if len(set(map(logits, rows))) > 1:
         rows = [value for value in rows if re.search("logit|prob|softmax", walk.name_of(value), re.I)]
-        if len({find_logits(value) for value in rows}) != 1:
+        if len(set(map(logits, rows))) != 1:
             raise InputError(f"Several outputs could be the class scores: choose --output from {names}.")
     if not rows:
         return None
-    scores = walk.name_of(rows[0])
-    return Classifier(scores, walk.name_of(find_logits(rows[0])), facts[scores].per_image)
+    name = walk.name_of(logits(rows[0]))
+    separate = any(node.op_type == "Sigmoid" for node in logits(rows[0]).consumers())
+    return Classifier(walk.name_of(rows[0]), name, facts[name].per_image, separate)

@@ -1,5 +1,7 @@
 """Finding every value's shape by running the model, since shape inference gives up on many exports."""
 
+import contextlib
+
 import onnx_ir as ir
 
 from nnarmor.base.errors import InputError
@@ -44,6 +46,10 @@ def probe(model: ir.Model, feeds: dict[int, Feed]) -> tuple[Facts, int | None]:
         except InputError:
             larger = []
     runs = runs or [session.run(feeds[batch])]
+    alone = runs[0]
+    if larger:
+        with contextlib.suppress(InputError):
+            alone = session.run(feeds[min(feeds)])
     facts = {}
     for name, (shape_probe, sample) in probes.items():
         shape, other = (tuple(run[walk.name_of(shape_probe)].tolist()) for run in (runs[0], runs[-1]))
@@ -51,7 +57,9 @@ def probe(model: ir.Model, feeds: dict[int, Feed]) -> tuple[Facts, int | None]:
             axes = [i for i, (n, m) in enumerate(zip(shape, other, strict=False)) if n != m]
         else:
             axes = [i for i, n in enumerate(shape) if n == batch and (i == 0 or batch > 1)]
-        facts[name] = Fact(runs[0][walk.name_of(sample)].dtype, shape, batch, axes[0] if axes else None)
+        squeezed = bool(axes) and len(alone[walk.name_of(shape_probe)]) < len(shape)
+        dtype = runs[0][walk.name_of(sample)].dtype
+        facts[name] = Fact(dtype, shape, batch, axes[0] if axes else None, squeezed)
     for name, value in graph.initializers.items():
         if (tensor := value.const_value) is not None:
             facts[name] = Fact(tensor.dtype.numpy(), tuple(tensor.shape.numpy()), batch, None)

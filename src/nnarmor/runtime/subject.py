@@ -13,7 +13,7 @@ from nnarmor.formats.image_input import dimensions, find_image_input
 from nnarmor.formats.images import Feed, Images, blank, is_per_image, natural_size
 from nnarmor.formats.labels import resolve_labels
 from nnarmor.formats.preprocessing import Pixels, Preprocessing, ReadOptions
-from nnarmor.formats.sources import Data, open_source
+from nnarmor.formats.sources import Data, Part, open_source
 from nnarmor.formats.tables import read_classes
 from nnarmor.graph import walk
 from nnarmor.graph.layers import Layer, find_layers
@@ -118,9 +118,12 @@ class Subject:
             **{walk.name_of(v): blank(v, count, self.batch) for v in self._other_inputs},
         }
 
-    def images(self, data: Data, labelled: bool = True) -> Images:
-        """Open a source. If it names the classes and nothing else has, the names are kept."""
-        source, labels = open_source(data, self.image), None
+    def images(self, data: Data, labelled: bool = True, part: Part = "test") -> Images:
+        """Open a source. If it names the classes and nothing else has, the names are kept.
+
+        `part` chooses among the splits of an `.npz` that holds several.
+        """
+        source, labels = open_source(data, self.image, part), None
         if labelled and self.classifier:
             labels, names = resolve_labels(source, self.settings.classes, self.classifier.classes)
             if names and not self.settings.classes:

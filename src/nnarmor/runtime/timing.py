@@ -48,4 +48,5 @@ def compare(plain: Callable[[], object], other: Callable[[], object], batch: int
 def compare_sessions(plain: Session, other: Session, feed: Feed, batch: int, seconds: float) -> Cost:
     """Time `batch` images, taken in turn from `feed`. Both sessions should have one thread."""
     feed = plain.take(feed, np.arange(batch) % plain.count(feed))
+    plain.run(feed), other.run(feed)  # a failure is named here; the timed calls are bare
     return compare(lambda: plain.raw.run(None, feed), lambda: other.raw.run(None, feed), batch, seconds)

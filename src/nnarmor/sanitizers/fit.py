@@ -104,7 +104,7 @@ def _default_checks(subject: Subject, neurons: Neurons, options: Options) -> lis
             Term(Mahalanobis(neurons), 0.5, "class"),
         ]
         checks.append(Check("overconfident", excited, 0.3))
-        unfamiliar.append(Term(Energy(subject.classifier.width == 1), 0.5, "overall"))
+        unfamiliar.append(Term(Energy(subject.classifier.width == 1), -0.5, "overall"))
     else:
         checks.append(Check("distance", [Term(Mahalanobis(neurons))], 0.3))
     return [*checks, Check("unfamiliar", unfamiliar, 0.53)]
@@ -140,7 +140,7 @@ def _standardise(terms: Sequence[Term], neurons: Neurons) -> tuple[np.ndarray, n
             centre += np.bincount(rows, column - column.mean(), count) / sizes
             squares = (column - centre[rows]) ** 2
             variance = (np.bincount(rows, squares, count) + _PRIOR * squares.mean()) / sizes
-        centres[:, index], gains[:, index] = centre, 1 / (np.sqrt(variance) + 1e-3 * np.abs(centre) + 1e-9)
+        centres[:, index], gains[:, index] = centre, 1 / (np.sqrt(variance) + 1e-3 * np.abs(centre) + 1e-5)
     return centres, gains
 
 

@@ -60,13 +60,20 @@ def strip(model: ir.Model) -> None:
 def _guards(w: Wiring, sanitizer: Sanitizer) -> list[ir.Value]:
     """Sums that are not finite if an input, a tap or a logit is not. ReLU and comparisons hide a NaN."""
     b, subject = w.b, w.subject
-    rows = [w.neurons] if sanitizer.neurons.taps else []
-    rows += [w.logits] if subject.classifier else []
+    covered = {term.score.guards for term in sanitizer.terms}
+    rows = [w.neurons] if sanitizer.neurons.taps and "neurons" not in covered else []
+    rows += [w.logits] if subject.classifier and "logits" not in covered else []
     for value in walk.fed_inputs(w.model.graph):
         fact = subject.facts.get(walk.name_of(value))
-        if fact and fact.dtype.kind == "f" and fact.axis == 0:
+        if (
+            fact
+            and fact.dtype.kind == "f"
+            and fact.axis == 0
+            and not (value is w.image and "image" in covered)
+        ):
             rows.append(w.image_rows if value is w.image else b.op("Flatten", as_float(b, value, fact)))
-    return [b.reduce("SumSquare", row) for row in rows]
+    # A maximum may drop a NaN, so the texture check guards the image through its roughness.
+    return [b.reduce("SumSquare", row) for row in rows] + ([w.roughness] if "image" in covered else [])
 
 
 def insert(subject: Subject, sanitizer: Sanitizer, options: Options) -> ir.Model:

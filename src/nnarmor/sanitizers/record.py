@@ -159,10 +159,15 @@ def record(
     if options.thorough or (complete and subject.classifier):
         change = choose_change(subject, split)
 
-    full, held, threshold, shared = Recorder(subject, taps, depth, change), set(), [], set()
+    held: set[bytes] = set()
+    full, threshold, shared, repeats = Recorder(subject, taps, depth, change), [], set(), 0
     for batch, records in _finite(full, split.held_out, split.threshold, "Holding out"):
-        held.update(_digests(batch))
-        threshold.append(records)
+        fresh = {digest: row for row, digest in enumerate(_digests(batch)) if digest not in held}
+        held.update(fresh)
+        repeats += len(records) - len(fresh)
+        threshold.append(_rows(records, np.array(list(fresh.values()), np.int64)))
+    if repeats:  # a copy would count as evidence twice
+        warn(f"Left out {repeats} held-out images of {split.held_out.source.name} that repeat another.")
     scaling = []
     for batch, records in _finite(full, split.data, split.scaling, "Scaling on"):
         shared.update(held.intersection(_digests(batch)))

@@ -14,7 +14,7 @@ from nnarmor.graph.layers import Layer, neuron_means
 from nnarmor.runtime.subject import Subject
 
 # The default sanitizer reads at most this much, spread over the model's depth, and the features.
-_DEFAULT_TAPS, _DEFAULT_NEURONS = 12, 4096
+_DEFAULT_TAPS, _DEFAULT_NEURONS = 8, 4096
 _POOLING = {"ReduceMean", "GlobalAveragePool", "AveragePool", "Reshape", "Flatten", "Squeeze", "Identity"}
 
 

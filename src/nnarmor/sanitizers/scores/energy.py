@@ -1,6 +1,6 @@
-"""The energy of the logits, which is high when no class is well supported.
+"""The negative energy of the logits, which is low when no class is well supported.
 
-score = -log Σ_c exp(z_c)
+score = log Σ_c exp(z_c)
 """
 
 import numpy as np
@@ -17,8 +17,8 @@ class Energy(Score):
         self._centre = np.array([[0, 0], [-0.5, 0.5]], np.float32) if two_sided else None
 
     def reference(self, records: Records) -> np.ndarray:
-        return -logsumexp(records.logits if self._centre is None else records.logits @ self._centre, 1)
+        return logsumexp(records.logits if self._centre is None else records.logits @ self._centre, 1)
 
     def build(self, w: Wiring) -> ir.Value:
         logits = w.logits if self._centre is None else w.b.op("MatMul", w.logits, self._centre)
-        return w.b.op("Neg", w.b.reduce("LogSumExp", logits))
+        return w.b.reduce("LogSumExp", logits)

@@ -13,14 +13,14 @@ from nnarmor.sanitizers.scores.score import Neurons, Score, Wiring
 class Excess(Score):
     def __init__(self, neurons: Neurons) -> None:
         self._neurons, self.layers = neurons, neurons.layers
-        self._low, self._high = ((bound - neurons.means) * neurons.gains for bound in neurons.bounds)
+        low, high = ((bound - neurons.means) * neurons.gains for bound in neurons.bounds)
+        self._middle, self._half = (low + high) / 2, (high - low) / 2
 
     def reference(self, records: Records) -> np.ndarray:
         z, rows = self._neurons.deviations(records), self._neurons.groups.row[records.predicted]
-        return np.abs(z - z.clip(self._low[rows], self._high[rows])).sum(1)
+        return np.maximum(np.abs(z - self._middle[rows]) - self._half[rows], 0).sum(1)
 
     def build(self, w: Wiring) -> ir.Value:
-        below = w.b.op("Relu", w.b.op("Sub", w.by_group(self._low), w.deviations))
-        above = w.b.op("Relu", w.b.op("Sub", w.deviations, w.by_group(self._high)))
-        self.evidence = w.b.op("Add", below, above)
+        distance = w.b.op("Abs", w.b.op("Sub", w.deviations, w.by_group(self._middle)))
+        self.evidence = w.b.op("Relu", w.b.op("Sub", distance, w.by_group(self._half)))
         return w.b.reduce("Sum", self.evidence)

@@ -20,6 +20,8 @@ _RANK = 16
 class Mahalanobis(Score):
     """The factor 1/σ is left out, since every score is standardised afterwards."""
 
+    guards = "neurons"
+
     def __init__(self, neurons: Neurons) -> None:
         self._neurons, self.layers = neurons, neurons.layers
         z = neurons.deviations(neurons.profile.sample)

@@ -16,6 +16,7 @@ from nnarmor.sanitizers.profile import Records
 from nnarmor.sanitizers.scores.score import TINY, Neurons, Score, Wiring, principal_axes
 
 _LATE = 0.4  # the share of the taps that it reads
+_SMALL, _LARGE = (32, 1200), (128, 4000)  # the bank's axes and images, up to 32 classes and past that
 _LAST_WEIGHT = 1.3  # the features' length, beside that of the other late layers together
 
 
@@ -36,7 +37,7 @@ class Neighbours(Score):
         shares = np.array([max(len(taps) - 1, 1) ** -0.5] * (len(taps) - 1) + [_LAST_WEIGHT])
         self._gains = np.repeat(shares / (lengths + TINY), [tap.neurons for tap in taps]).astype(np.float32)
         rows, classes = _unit(sample.of(taps) * self._gains), len(np.unique(sample.predicted))
-        rank, size = (48, 2000) if classes <= 32 else (128, 4000)
+        rank, size = _SMALL if classes <= 32 else _LARGE
         self._axes = principal_axes(rows, rank)[0]
         self._bank = _unit(rows[:size] @ self._axes).T
         self._count = int(np.clip(self._bank.shape[1] // (classes * 40), 1, 5))

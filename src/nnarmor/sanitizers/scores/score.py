@@ -97,10 +97,11 @@ class Wiring(Probes):
 
 
 class Score(ABC):
-    """One number an image; higher is stranger."""
+    """One number an image; higher is stranger, unless its weight in a check is negative."""
 
     layers: Sequence[str] = ()  # the layers that it reads
     needs_gradients = False
+    guards: str | None = None  # "image", "neurons" or "logits", if any NaN or infinity there reaches it
     evidence: ir.Value | None = None  # once built: (images, neurons), large where a neuron is to blame
 
     @abstractmethod

@@ -18,6 +18,8 @@ _RIDGE = 10.0
 
 
 class Surprise(Score):
+    guards = "logits"
+
     def __init__(self, neurons: Neurons) -> None:
         sample = neurons.profile.sample
         self._taps = neurons.taps[: max(1, round(_EARLY * len(neurons.taps)))]

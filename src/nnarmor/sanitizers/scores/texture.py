@@ -14,6 +14,8 @@ from nnarmor.sanitizers.scores.score import Score, Wiring
 
 
 class Texture(Score):
+    guards = "image"
+
     def __init__(self, profile: Profile) -> None:
         low, middle, high = np.quantile(profile.scaling.roughness.astype(np.float64), [0.01, 0.5, 0.99])
         self._floor = 1e-3 * middle + 1e-9
