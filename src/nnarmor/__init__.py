@@ -9,32 +9,47 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from nnarmor.api.convert import Converted, convert
     from nnarmor.api.demo import Demo, demo
     from nnarmor.api.evaluate import Evaluation, evaluate
     from nnarmor.api.harden import Hardened, harden
     from nnarmor.api.run import Run, run
+    from nnarmor.api.train import Trained, train
+    from nnarmor.api.verify import verify
     from nnarmor.base.errors import InputError, NnarmorWarning
+    from nnarmor.evaluation.proofs import Verdict, Verification
     from nnarmor.graph.gradient import register_gradient
 
 __all__ = [
+    "Converted",
     "Demo",
     "Evaluation",
     "Hardened",
     "InputError",
     "NnarmorWarning",
     "Run",
+    "Trained",
+    "Verdict",
+    "Verification",
+    "convert",
     "demo",
     "evaluate",
     "harden",
     "register_gradient",
     "run",
+    "train",
+    "verify",
 ]
 
 _HOMES = {
+    "api.convert": ("Converted", "convert"),
     "api.demo": ("Demo", "demo"),
     "api.evaluate": ("Evaluation", "evaluate"),
     "api.harden": ("Hardened", "harden"),
     "api.run": ("Run", "run"),
+    "api.train": ("Trained", "train"),
+    "api.verify": ("verify",),
+    "evaluation.proofs": ("Verdict", "Verification"),
     "base.errors": ("InputError", "NnarmorWarning"),
     "graph.gradient": ("register_gradient",),
 }

@@ -1,8 +1,6 @@
 """`nnarmor evaluate`."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Unpack
 
 from nnarmor.attacks.attack import Target
@@ -14,13 +12,13 @@ from nnarmor.evaluation.sets import attack_set, camera_sets, plain_set
 from nnarmor.evaluation.summary import Evaluation
 from nnarmor.evaluation.tally import Judge
 from nnarmor.formats.images import Images
-from nnarmor.formats.models import ModelLike, file_bytes, load_model
+from nnarmor.formats.models import ModelLike, file_bytes, model_name
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data
 from nnarmor.graph import walk
 from nnarmor.runtime.diagnose import check_preprocessing
 from nnarmor.runtime.session import Session
-from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.subject import Subject, open_subject
 from nnarmor.runtime.timing import Cost, compare_sessions
 from nnarmor.sanitizers.insert import SanitizerRecord
 
@@ -84,7 +82,7 @@ def evaluate(
         raise InputError(f"--samples is {samples}: give at least 1.")
     if report is not None:
         check_writable(report)
-    subject = Subject(load_model(model), data, **options)
+    subject = open_subject(model, data, **options)
     if not subject.hardened:
         raise InputError("The model has no sanitizer to evaluate: run nnarmor harden on it first.")
     images, judge = subject.images(data), Judge(subject)
@@ -115,7 +113,7 @@ def evaluate(
         cost=_costs(subject, Session(plain, subject.batch, threads=1), images),
         plain_bytes=file_bytes(plain),
         bytes=file_bytes(subject.model),
-        model=Path(model).name if isinstance(model, str | os.PathLike) else "model",
+        model=model_name(model),
         sanitizer=record.options.sanitizer if record else None,
         requested_false_alarm=record.options.false_alarm if record else None,
         limits=_limits(record),
@@ -125,5 +123,5 @@ def evaluate(
     if report is not None:
         from nnarmor.report.page import write_report
 
-        write_report(result, report)
+        write_report(report, result.model, evaluation=result)
     return result

@@ -13,7 +13,7 @@ from nnarmor.base.errors import InputError, warn
 from nnarmor.base.files import PathLike, check_writable
 from nnarmor.base.rates import Estimate
 from nnarmor.base.result import Result
-from nnarmor.formats.images import Feed
+from nnarmor.formats.images import Feed, likely_shapes
 from nnarmor.formats.models import ModelLike, file_bytes, fingerprint, load_model, save_model, serialize
 from nnarmor.formats.preprocessing import Pixels, ReadOptions
 from nnarmor.formats.sources import Data
@@ -162,7 +162,7 @@ def harden(
         raise InputError("Give either --data (with --validation, if you have it) or --profile.")
     if save_profile is not None:
         check_writable(save_profile)
-    loaded = load_model(model)
+    loaded = load_model(model, likely_shapes(data, options.get("size")))
     strip(loaded)
     if data is not None:
         original = Subject(loaded, data, **options)

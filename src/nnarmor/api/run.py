@@ -6,10 +6,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from nnarmor.base.result import Result, plain
-from nnarmor.formats.models import ModelLike, load_model
+from nnarmor.formats.models import ModelLike
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data, split_inputs
-from nnarmor.runtime.subject import ALARM, SCORE, Subject
+from nnarmor.runtime.subject import ALARM, SCORE, open_subject
 from nnarmor.sanitizers.explain import Explainer, Reason
 
 
@@ -44,7 +44,7 @@ class Run(Result):
 def run(model: ModelLike, inputs: Data, **options: Unpack[ReadOptions]) -> Run:
     """Each image's answer and alarm, and why it alarmed. `inputs` is any image source, or a list of paths."""
     sources = split_inputs(inputs)
-    subject = Subject(load_model(model), sources[0], **options)
+    subject = open_subject(model, sources[0], **options)
     classifier, explainer = subject.classifier, Explainer(subject.model)
     wanted = [ALARM, SCORE, *explainer.values] if subject.hardened else []
     session = subject.session([*wanted, classifier.logits] if classifier else wanted or None)

@@ -30,14 +30,14 @@ def check_writable(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike, suffix: str | None = None) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` only if the block ends well."""
     path = check_writable(path)
     if path.exists() and not path.is_file():  # a device or a pipe: renaming would destroy it
         yield path
         return
     path = path.resolve()
-    temporary = path.with_name(f".{secrets.token_hex(6)}.tmp{path.suffix}")
+    temporary = path.with_name(f".{secrets.token_hex(6)}.tmp{suffix or path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary

@@ -1,7 +1,9 @@
-"""Progress on standard error, shown only on a terminal."""
+"""Progress on standard error: a bar on a terminal, and for long work a line now and then in a log."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from rich.console import Console
 from rich.markup import escape
@@ -9,11 +11,26 @@ from rich.progress import Progress
 
 from nnarmor.base.text import printable
 
+_LOG_SECONDS = 30
+
+
+class Advance(Protocol):
+    def __call__(self, count: int, note: str = "") -> None: ...
+
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int, shown: bool = True, logged: bool = False) -> Iterator[Advance]:
     """Yield a function that advances the bar by a count."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    console, done, last = Console(stderr=True), 0, time.monotonic()
+    with Progress(console=console, transient=True, disable=not (shown and console.is_terminal)) as bar:
         task = bar.add_task(escape(printable(label)), total=total)
-        yield lambda count: bar.advance(task, count)
+
+        def advance(count: int, note: str = "") -> None:
+            nonlocal done, last
+            done, text = done + count, printable(f"{label}, {note}" if note else label)
+            bar.update(task, completed=done, description=escape(text))
+            if shown and logged and bar.disable and time.monotonic() - last > _LOG_SECONDS:
+                console.out(f"{text}: {done / total:.0%} done", highlight=False)
+                last = time.monotonic()
+
+        yield advance

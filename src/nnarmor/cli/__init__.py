@@ -8,11 +8,19 @@ from typing import Annotated
 import typer
 
 from nnarmor.base.errors import InputError, one_line
-from nnarmor.cli import demo, evaluate, harden, run
+from nnarmor.cli import convert, demo, evaluate, harden, run, train, verify
 from nnarmor.cli.common import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (demo.demo, harden.harden, run.run, evaluate.evaluate):
+for _command in (
+    demo.demo,
+    harden.harden,
+    run.run,
+    evaluate.evaluate,
+    train.train,
+    verify.verify,
+    convert.convert,
+):
     app.command()(_command)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nnarmor.base.errors import InputError, NnarmorWarning
-from nnarmor.base.text import parse_numbers, printable
+from nnarmor.base.text import parse_number, parse_numbers, printable
 
 if TYPE_CHECKING:
     from nnarmor.base.rates import Estimate
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for all random choices.")]
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Model = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX, .pt2, .keras or .h5 file.", show_default=False)
+]
+Clip = Annotated[bool, typer.Option(help="Hold perturbed images to the pixel range.")]
 
 _NUMBERS = {
     "pixel_range": ("LOW,HIGH", "What the model takes for black and white. [default: 0,1]"),
@@ -70,11 +73,16 @@ def reads_images(command: Callable[..., None]) -> Callable[..., None]:
     return parsed
 
 
+def number(text: str | None, flag: str) -> float | None:
+    return None if text is None else parse_number(text, flag)
+
+
 def refuse_overwriting(outputs: Iterable[Path | None], others: Iterable[Path | None]) -> None:
     taken = {path.resolve() for path in others if path}
     for path in outputs:
         if path and path.resolve() in taken:
             raise InputError(f"{path} is given twice, and writing it would lose a file: choose another name.")
+        taken |= {path.resolve()} if path else set()
 
 
 def say(line: str = "", error: bool = False) -> None:

@@ -74,16 +74,17 @@ def harden(
 
     check_writable(out)
     common.refuse_overwriting([out, save_profile], [data, validation, profile])
-    common.refuse_overwriting([save_profile], [model, out])
-    common.refuse_overwriting([out if int8 else None], [model])  # the float weights would be gone
+    common.refuse_overwriting([save_profile], [model])
+    if int8 or model.suffix != ".onnx":  # the model as it was would be gone
+        common.refuse_overwriting([out], [model])
     with common.shown_warnings() as seen:
         result = harden(
             model,
             data,
             validation=validation,
             sanitizer=sanitizer,
-            false_alarm=None if false_alarm is None else parse_number(false_alarm, "--false-alarm"),
-            tolerance=None if tolerance is None else parse_number(tolerance, "--tolerance"),
+            false_alarm=common.number(false_alarm, "--false-alarm"),
+            tolerance=common.number(tolerance, "--tolerance"),
             band=None if band is None else parse_numbers(band, "--band"),
             norm=norm,
             layers=layers,

@@ -13,7 +13,7 @@ from nnarmor.base.progress import progress
 from nnarmor.formats import pictures
 from nnarmor.formats.image_input import ImageInput, dimensions
 from nnarmor.formats.preprocessing import Pixels
-from nnarmor.formats.sources import ArraySource, PictureSource, Source
+from nnarmor.formats.sources import ArraySource, Data, PictureSource, Source, open_source
 from nnarmor.graph import walk
 
 Feed = dict[str, np.ndarray]
@@ -41,18 +41,31 @@ def blank(value: ir.Value, count: int, batch: int | None) -> np.ndarray:
     return np.zeros([count, *shape[1:]] if is_per_image(value, batch) else shape, value.dtype.numpy())
 
 
-def natural_size(source: Source, image: ImageInput) -> tuple[int, int]:
-    """The size of the first image, for a model that takes any."""
+def natural_size(source: Source, image: ImageInput) -> tuple[int, ...]:
+    """The height, width and channels of the first image, for a model that takes any."""
     if isinstance(source, ArraySource):
         first = _channels_last(next(source.images.take([np.array([0])])), image, source.name)
-        return first.shape[1], first.shape[2]
+        return first.shape[1:]
     for item in source.items:
         try:
-            height, width, _ = pictures.decode(item).shape
+            return pictures.decode(item).shape
         except pictures.UnreadableError:
             continue
-        return height, width
     raise InputError(f"No image in {source.name} can be read: check the files.")
+
+
+def likely_shapes(data: Data | None, size: Sequence[int] | None) -> Iterator[tuple[int, ...]]:
+    """What a model that declares no input may take for one of these images, likeliest first."""
+    if data is None:
+        return
+    image = ImageInput("x", np.dtype(np.float32), (None, None, None), False, 3, None)
+    source = open_source(data, image)
+    if isinstance(source, ArraySource) and source.images.dtype.kind == "f" and size is None:
+        yield source.images.shape[1:]
+    height, width, channels = natural_size(source, image)
+    height, width = size or (height, width)
+    for count in dict.fromkeys((channels, 3, 1)):
+        yield from ((count, height, width), (height, width, count), (count * height * width,))
 
 
 def _channels_last(chunk: np.ndarray, image: ImageInput, name: str) -> np.ndarray:
@@ -150,7 +163,9 @@ class Images:
         """At most `count` rows, drawn from the whole source, since folders are sorted by class."""
         return np.sort(np.random.default_rng(seed).choice(len(self), min(count, len(self)), replace=False))
 
-    def batches(self, rows: np.ndarray | None = None, label: str = "Reading") -> Iterator[Batch]:
+    def batches(
+        self, rows: np.ndarray | None = None, label: str = "Reading", logged: bool = False
+    ) -> Iterator[Batch]:
         """All images, or the given rows in rising order."""
         rows = np.arange(len(self)) if rows is None else rows
         groups = [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
@@ -161,7 +176,7 @@ class Images:
             else self._decode(source, groups)
         )
         others = {walk.name_of(value): self._other_input(value, groups) for value in self._others}
-        with progress(f"{label} {source.name}", len(rows)) as advance:
+        with progress(f"{label} {source.name}", len(rows), logged=logged) as advance:
             for group, (kept, x) in zip(groups, read, strict=True):
                 feed = {name: next(stream) for name, stream in others.items()}
                 for value in self._others:

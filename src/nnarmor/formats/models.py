@@ -5,8 +5,9 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -15,8 +16,9 @@ from onnx_ir.passes.common import InlinePass
 from nnarmor.base import limits
 from nnarmor.base.errors import InputError, one_line
 from nnarmor.base.files import PathLike, existing, replacing
+from nnarmor.formats import exports
 
-ModelLike = PathLike | onnx.ModelProto | ir.Model
+ModelLike = PathLike | onnx.ModelProto | ir.Model | Any  # or a PyTorch or Keras model
 
 ONE_FILE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GiB; this leaves room for the graph and our checks
 _SMALL_TENSOR_BYTES = 1024  # shapes and axes: shape inference must find them in the graph itself
@@ -42,16 +44,24 @@ def _refuse_other_formats(path: Path) -> None:
     if pickled:
         raise InputError(
             f"{path} is a pickled checkpoint, which could run code and is never opened: "
-            "export the model with torch.onnx.export."
+            "save the model with torch.export.save, or pass the module in Python."
         )
-    if head.startswith((b"PK", b"\x89HDF")):
-        raise InputError(f"{path} is a zip or HDF5 archive, not an ONNX model: export the model as ONNX.")
+    if head.startswith(b"PK"):
+        raise InputError(
+            f"{path} is a truncated archive, or none of a model: give an ONNX, .pt2 or Keras file."
+        )
 
 
-def _read(path: Path) -> ir.Model:
+def _read(path: Path, shapes: Iterable[tuple[int, ...]]) -> ir.Model:
+    if (path / "saved_model.pb").exists() or path.suffix in (".pb", ".meta", ".index", ".ckpt"):
+        raise InputError(f"{path} is a TensorFlow model: convert it with python -m tf2onnx.convert.")
     if path.is_dir():
         raise InputError(f"{path} is a folder: give the model's .onnx file.")
     refuse_placeholder(path)
+    if exports.is_keras_file(path):
+        return exports.from_keras(exports.load_keras(path), shapes)
+    if exports.is_pt2_file(path):
+        return exports.from_torch(exports.load_pt2(path), shapes)
     _refuse_other_formats(path)
     try:
         return ir.load(path.absolute(), format="protobuf")
@@ -117,16 +127,29 @@ def _load_weights(model: ir.Model) -> None:
                     node.attributes[name] = ir.AttrTensor(name, loaded(attr.value))
 
 
-def load_model(source: ModelLike) -> ir.Model:
-    """A private copy of the model, with its functions inlined and its nodes in order."""
+def model_name(source: ModelLike) -> str:
+    return Path(source).name if isinstance(source, str | os.PathLike) else "model"
+
+
+def load_model(source: ModelLike, shapes: Iterable[tuple[int, ...]] = ()) -> ir.Model:
+    """A private copy of the model as ONNX, with its functions inlined and its nodes in order.
+
+    A model that declares no input is tried on each of the `shapes` of one image.
+    """
     if isinstance(source, onnx.ModelProto):
         model, label = ir.serde.deserialize_model(source), "The model"
     elif isinstance(source, ir.Model):
         model, label = source.clone(), "The model"
     elif isinstance(source, str | os.PathLike):
-        model, label = _read(existing(source, "model")), os.fspath(source)
+        model, label = _read(existing(source, "model"), shapes), os.fspath(source)
+    elif exports.is_keras(source):
+        model, label = exports.from_keras(source, shapes), "The model"
+    elif exports.is_torch(source):
+        model, label = exports.from_torch(source, shapes), "The model"
     else:
-        raise InputError(f"A {type(source).__name__} is not a model: give the path of an ONNX file.")
+        raise InputError(
+            f"A {type(source).__name__} is not a model: give a path, a PyTorch module or a Keras model."
+        )
     if not (len(model.graph) and model.graph.outputs and model.opset_imports):
         raise InputError(f"{label} is truncated or is not an ONNX model: copy or export it again.")
     if "ai.onnx" in model.opset_imports:

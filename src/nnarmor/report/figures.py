@@ -14,6 +14,7 @@ from PIL import Image
 
 from nnarmor.base.text import printable
 from nnarmor.evaluation.metrics import roc
+from nnarmor.evaluation.proofs import CurvePoint
 from nnarmor.evaluation.tally import SetResult
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -35,6 +36,11 @@ def picture(pixels: np.ndarray) -> str:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "PNG")
     return _uri("png", buffer.getvalue())
+
+
+def difference(before: np.ndarray, after: np.ndarray) -> str:
+    change = after.astype(np.float32) - before
+    return picture(np.rint(127.5 + 127.5 * change / max(np.abs(change).max(), 1)).astype(np.uint8))
 
 
 def new_axes(width: float = 4.6, height: float = 3.2) -> Axes:
@@ -81,5 +87,17 @@ def roc_curves(clean: SetResult, sets: Sequence[SetResult]) -> str:
         axes.axvline(max(clean.alarms.value, floor), color="black", linewidth=1, linestyle="--")
     axes.set(xscale="log", xlim=(floor, 1), ylim=(0, 1.02), xlabel="false alarms", ylabel="detected")
     axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    return finish(axes)
+
+
+def accuracy_curves(points: Sequence[CurvePoint]) -> str:
+    axes, radii = new_axes(6.0, 3.2), [point.radius for point in points]
+    unbroken, certified = [p.unbroken for p in points], [p.certified for p in points]
+    for shares in (unbroken, certified):
+        axes.plot(radii, shares, marker="o", markersize=3)
+    axes.fill_between(radii, certified, unbroken, color="#7f8c99", alpha=0.2, linewidth=0)
+    _legend(axes, ["no counterexample found", "certified"])
+    axes.set(xlabel="radius", ylabel="images", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     return finish(axes)

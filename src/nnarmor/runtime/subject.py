@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from nnarmor.base.errors import InputError, warn
 from nnarmor.formats.image_input import dimensions, find_image_input
-from nnarmor.formats.images import Feed, Images, blank, is_per_image, natural_size
+from nnarmor.formats.images import Feed, Images, blank, is_per_image, likely_shapes, natural_size
 from nnarmor.formats.labels import resolve_labels
+from nnarmor.formats.models import ModelLike, load_model
 from nnarmor.formats.preprocessing import Pixels, Preprocessing, ReadOptions
 from nnarmor.formats.sources import Data, Part, open_source
 from nnarmor.formats.tables import read_classes
@@ -47,7 +48,7 @@ class Subject:
         if not (self.image.size or settings.size):
             if data is None:
                 raise InputError("The model takes images of any size: choose one with --size.")
-            settings = settings.updated(size=natural_size(open_source(data, self.image), self.image))
+            settings = settings.updated(size=natural_size(open_source(data, self.image), self.image)[:2])
         self.pixels = Pixels(self.image, settings)
         inputs = {value.name: value for value in walk.fed_inputs(model.graph)}
         self.batch_axis = next(iter(inputs[self.image.name].shape or []), None)
@@ -148,3 +149,7 @@ class Subject:
     def constant(self, value: ir.Value) -> np.ndarray:
         tensor, name = ir.convenience.get_const_tensor(value), walk.name_of(value)
         return self.constants([name])[name] if tensor is None else tensor.numpy()
+
+
+def open_subject(model: ModelLike, data: Data, **options: Unpack[ReadOptions]) -> Subject:
+    return Subject(load_model(model, likely_shapes(data, options.get("size"))), data, **options)

@@ -1,6 +1,6 @@
 """An ONNX model as a PyTorch module, for whatever needs gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,18 @@ class TorchModel(torch.nn.Module):
     """Takes the graph's inputs in order, and returns a tuple of `outputs` (by default the graph's own).
 
     Only the nodes that those outputs need are converted. Weights are buffers, so no gradient is
-    spent on them; `weight(name)` finds one by its ONNX name. With `widen`, every
-    float is float32.
+    spent on them, except the `trainable` ones; `weight(name)` finds one by its ONNX name. With `widen`,
+    every float is float32. A BatchNorm whose output is among `training` uses the batch's statistics.
     """
 
-    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, widen: bool = False) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        outputs: Sequence[str] | None = None,
+        widen: bool = False,
+        trainable: Collection[str] = (),
+        training: Collection[str] = (),
+    ) -> None:
         super().__init__()
         graph, values = model.graph, walk.values_by_name(model.graph)
         self.inputs = [walk.name_of(value) for value in walk.fed_inputs(graph)]
@@ -55,11 +62,19 @@ class TorchModel(torch.nn.Module):
         self._keys = {name: f"weight{index}" for index, name in enumerate(arrays)}  # names may hold dots
         for name, array in arrays.items():
             wide = widen and array.dtype.kind == "f"
-            self.register_buffer(self._keys[name], to_tensor(array.astype(np.float32) if wide else array))
+            tensor = to_tensor(array.astype(np.float32) if wide else array)
+            setattr(
+                self, self._keys[name], (torch.nn.Parameter if name in trainable else torch.nn.Buffer)(tensor)
+            )
         self._steps = [
             (
                 node.op_type,
-                Call(_attributes(node, widen), walk.opset(model), len(node.outputs)),
+                Call(
+                    _attributes(node, widen),
+                    walk.opset(model),
+                    len(node.outputs),
+                    node.outputs[0].name in training,
+                ),
                 [value.name if value else None for value in node.inputs],
                 [value.name for value in node.outputs],
             )

@@ -1,17 +1,13 @@
 """What record mode saw: enough to fit any sanitizer again, with no image."""
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from nnarmor.base import limits
-from nnarmor.base.errors import InputError, one_line
-from nnarmor.base.files import PathLike, existing, replacing
-from nnarmor.formats.models import refuse_placeholder
+from nnarmor.base.files import PathLike
+from nnarmor.formats.bundles import read_bundle, write_bundle
 from nnarmor.formats.preprocessing import Preprocessing
 from nnarmor.formats.stored import Stored
 from nnarmor.sanitizers.taps import Tap
@@ -85,32 +81,17 @@ class Profile:
         arrays = {"count": self.count, "low": self.low, "high": self.high}
         for name in ("sample", "scaling", "threshold"):
             arrays |= {f"{name}.{part}": getattr(getattr(self, name), part) for part in Records.PARTS}
-        arrays["header"] = np.frombuffer(self.header.dumps().encode(), np.uint8)
         arrays["quantised"] = np.frombuffer(self.quantised, np.uint8)
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, **arrays)
+        write_bundle(path, self.header, arrays, compressed=True)
 
 
 def load_profile(path: PathLike) -> Profile:
-    path = existing(path, "profile")
-    try:
-        refuse_placeholder(path)
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > limits.PROFILE_BYTES:
-                raise ValueError(f"it unpacks to over {limits.PROFILE_BYTES:,} bytes")
-        with np.load(path, allow_pickle=False) as arrays:
-            header = Header.loads(arrays["header"].tobytes().decode())
-            by_value = {tap.value: tap for tap in header.taps}
-            sampled = tuple(by_value[name] for name in header.default_taps)
-            sample, scaling, threshold = (
-                Records(taps, *(arrays[f"{name}.{part}"] for part in Records.PARTS))
-                for name, taps in (("sample", sampled), ("scaling", header.taps), ("threshold", header.taps))
-            )
-            count, low, high, model = (arrays[name] for name in ("count", "low", "high", "quantised"))
-    except InputError:
-        raise
-    except (KeyError, ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(
-            f"{path} is damaged or is not a profile ({one_line(error, 100)}): write one with --save-profile."
-        ) from error
+    with read_bundle(path, Header, "profile", "write one with --save-profile") as (header, arrays):
+        by_value = {tap.value: tap for tap in header.taps}
+        sampled = tuple(by_value[name] for name in header.default_taps)
+        sample, scaling, threshold = (
+            Records(taps, *(arrays[f"{name}.{part}"] for part in Records.PARTS))
+            for name, taps in (("sample", sampled), ("scaling", header.taps), ("threshold", header.taps))
+        )
+        count, low, high, model = (arrays[name] for name in ("count", "low", "high", "quantised"))
     return Profile(header, count, low, high, sample, scaling, threshold, model.tobytes())

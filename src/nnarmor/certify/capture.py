@@ -1,0 +1,165 @@
+"""From a function of tensors to a `Program`. All use of PyTorch's experimental tracer is here."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from nnarmor.base.errors import InputError, one_line
+from nnarmor.certify.program import Program, Ref, Step
+from nnarmor.certify.rules import RULES
+from nnarmor.certify.rules.table import operator_name
+
+aten = torch.ops.aten
+
+_FURTHER = [aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten.linalg_vector_norm]
+_FURTHER += [aten._native_batch_norm_legit, aten._scaled_dot_product_flash_attention_for_cpu]
+_FURTHER += [aten.upsample_bicubic2d, aten.mv, aten.dot]
+_SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like"}
+_SHAPE_ONLY |= {"new_empty", "new_full", "new_ones", "new_zeros", "new_empty_strided"}
+
+# Two markers keep what acts on a whole batch from being spelt out for the one traced image.
+_LIBRARY = torch.library.Library("nnarmor", "DEF")
+_LIBRARY.define(
+    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, float epsilon, "
+    "bool training, float momentum) -> Tensor"
+)
+_LIBRARY.define("dropout(Tensor x, float rate, int[] mask) -> Tensor")
+_LIBRARY.impl("dropout", lambda x, *_: x.clone(), "CompositeExplicitAutograd")
+_LIBRARY.impl("batch_norm", lambda x, *_: x.clone(), "CompositeExplicitAutograd")
+
+
+def mark_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    return torch.ops.nnarmor.batch_norm(
+        input, weight, bias, running_mean, running_var, eps, training, momentum
+    )
+
+
+def mark_dropout(x: Tensor, rate: float, mask: Sequence[int]) -> Tensor:
+    return torch.ops.nnarmor.dropout(x, rate, list(mask)) if rate else x
+
+
+class _Markers(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.batch_norm:
+            return mark_batch_norm(*args, **kwargs)
+        channels = func in (functional.dropout1d, functional.dropout2d, functional.dropout3d)
+        if (channels or func is functional.dropout) and kwargs.get("training", True):
+            x = args[0]
+            y = mark_dropout(
+                x, kwargs.get("p", 0.5), [*x.shape[:2], *[1] * (x.ndim - 2)] if channels else x.shape
+            )
+            return x.copy_(y) if kwargs.get("inplace") else y
+        return func(*args, **kwargs)
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = {**core_aten_decompositions(), **get_decompositions(_FURTHER)}
+    return {op: rewrite for op, rewrite in table.items() if operator_name(op) not in RULES}
+
+
+def _constants(module: fx.GraphModule) -> dict[str, Tensor]:
+    nodes = module.graph.find_nodes(op="get_attr")
+    return {node.name: operator.attrgetter(str(node.target))(module) for node in nodes}
+
+
+def _without_mutation(
+    module: fx.GraphModule, examples: Sequence[Tensor]
+) -> tuple[fx.GraphModule, list[Tensor]]:
+    """An operator that works in place would leave the bounds of its aliases stale. Weights become inputs."""
+    weights = _constants(module)
+
+    def run(*tensors: Tensor) -> Any:
+        nodes = [*module.graph.find_nodes(op="placeholder"), *module.graph.find_nodes(op="get_attr")]
+        return fx.Interpreter(module).run(
+            initial_env=dict(zip(nodes, map(torch.clone, tensors), strict=True))
+        )
+
+    pure = torch.func.functionalize(run)
+    given = [*examples, *(weight.detach() for weight in weights.values())]
+    return make_fx(pure, _decompositions(), "fake", _allow_non_fake_inputs=True)(*given), [*weights.values()]
+
+
+def _program(module: fx.GraphModule, weights: Sequence[Tensor]) -> Program:
+    names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    inputs = names[: len(names) - len(weights)]
+    constants = _constants(module) | dict(zip(names[len(inputs) :], weights, strict=True))
+    steps, random, same = [], {}, dict[str, str]()
+    for node in module.graph.nodes:
+        if node.op != "call_function":
+            continue
+        name = "getitem" if node.target is operator.getitem else operator_name(node.target)
+        sources = [same.get(source.name, source.name) for source in node.all_input_nodes]
+        if name in ("clone", "alias", "detach") and sources[0] in constants:
+            same[node.name] = sources[0]  # so that a BatchNorm finds its own running statistics
+            continue
+        arguments, options = fx.map_arg((node.args, node.kwargs), lambda n: Ref(same.get(n.name, n.name)))  # type: ignore[arg-type,return-value]
+        if name in _SHAPE_ONLY or (name == "bernoulli" and len(node.args) > 1):
+            like = node.args[0].meta["val"]
+            blank = torch.zeros(tuple(like.shape), dtype=like.dtype, device=like.device)
+            arguments, sources = (blank, *arguments[1:]), []
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            random[node.name] = name
+        value = node.meta.get("val")
+        shape = tuple(value.shape) if isinstance(value, Tensor) else None
+        steps.append(Step(node.name, name, node.target, arguments, dict(options), tuple(sources), shape))
+    [last] = module.graph.find_nodes(op="output")
+    outputs = [same.get(node.name, node.name) for node in last.args[0]]
+    program = Program(inputs, constants, steps, outputs).giving(outputs)
+    drawn = sorted({random[step.result] for step in program.steps if step.result in random})
+    return Program(inputs, program.constants, program.steps, outputs, drawn)
+
+
+def capture(
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor], real: bool = False
+) -> Program:
+    """Trace `function` on `examples`, which hold one image each.
+
+    Tensors are fake, so code that branches on their content fails instead of being frozen on one
+    branch. `real` is for code that is known to read only shapes.
+    """
+
+    def marked(*inputs: Tensor) -> list[Tensor]:
+        with _Markers():
+            return list(function(*inputs))
+
+    examples, weights = [x.detach().clone() for x in examples], list[Tensor]()
+    try:
+        with torch.no_grad():
+            mode, exacting = ("real", False) if real else ("fake", True)
+            trace = make_fx(
+                marked,
+                _decompositions(),
+                mode,
+                _allow_non_fake_inputs=True,
+                _error_on_data_dependent_ops=exacting,
+            )
+            module = trace(*examples)
+            if any(
+                getattr(getattr(n.target, "_schema", None), "is_mutable", False) for n in module.graph.nodes
+            ):
+                module, weights = _without_mutation(module, examples)
+        return _program(module, weights)
+    except InputError:
+        raise
+    except Exception as error:  # the model's own code runs here
+        raise InputError(
+            f"The model's graph cannot be captured ({one_line(error, 200)}): it must run on a batch of one, "
+            "and not branch on the values of its input."
+        ) from error

@@ -1,0 +1,198 @@
+"""What every domain offers to the rules, and the allowance for float32 rounding."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from nnarmor.certify.curves import Curve, Pair
+from nnarmor.certify.maps import LinearMap, Reshape, Scale, Shape
+
+# Whether bounds allow for the model's own rounding. They are then computed in float64.
+ROUNDING: ContextVar[bool] = ContextVar("rounding", default=False)
+ULP = 2.0**-23  # twice float32's unit roundoff: the other half covers higher orders and float64's own
+_FLUSHED, _OVERFLOW = 2.0**-125, 3e38
+
+
+def allowance(magnitude: Tensor, steps: float) -> Tensor:
+    """The most that `steps` roundings can move a sum whose terms' magnitudes add up to `magnitude`."""
+    return (steps * (ULP * magnitude + _FLUSHED)).masked_fill(magnitude > _OVERFLOW, math.inf)
+
+
+def dot(rows: Tensor, x: Tensor) -> Tensor:
+    """(rows, images, ...) with something that broadcasts to (images, ...), as (rows, images)."""
+    flat = rows.reshape(*rows.shape[:2], -1)
+    return torch.einsum("snd,nd->sn", flat, x.expand(rows.shape[1:]).reshape(flat.shape[1:]))
+
+
+def chosen_elements(merit: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each image, the flat positions of its `count` largest merits, and which of those are positive."""
+    best = merit.reshape(len(merit), -1).topk(count, 1, sorted=False)
+    return best.indices.T, best.values.T > 0
+
+
+def most_wanted(merit: Tensor) -> int:
+    return int((merit > 0).reshape(len(merit), -1).sum(1).max())
+
+
+def unit_rows(index: Tensor, values: Tensor, like: Tensor) -> Tensor:
+    """(rows, images, ...) of zeros, with one value at each (rows, images) flat `index`."""
+    flat = like.new_zeros(*index.shape, like[0].numel()).scatter_(2, index[..., None], values[..., None])
+    return flat.reshape(len(index), *like.shape)
+
+
+class Domain(ABC):
+    """A new domain needs `enclose`, `mapped` and `bounds`. Every tensor has the images as its first axis."""
+
+    relational: ClassVar[bool] = True  # whether it can know more than each element's interval
+    _clean: Tensor | None = None
+    _source: "tuple[LinearMap, Domain, Tensor | None, Tensor | None] | None" = None
+
+    @classmethod
+    @abstractmethod
+    def enclose(cls, centre: Tensor, radius: Tensor | None = None, generators: Tensor | None = None) -> Self:
+        """Hold centre + radius · w + Σ_k v_k generators[k], for all w and v from -1 to 1."""
+
+    @classmethod
+    @abstractmethod
+    def mapped(
+        cls, f: LinearMap, values: Sequence[Self], offset: Tensor | None, error: Tensor | None
+    ) -> Self:
+        """Hold f(*values) + offset ± error."""
+
+    @abstractmethod
+    def bounds(self) -> Pair:
+        """The least and the most of each element."""
+
+    def quick_bounds(self) -> Pair:
+        """The same, where looser ones will do."""
+        return self.bounds()
+
+    @classmethod
+    def between(cls, lower: Tensor, upper: Tensor) -> Self:
+        return cls.enclose((lower + upper) / 2, (upper - lower) / 2)
+
+    def within(self, lower: Tensor, upper: Tensor) -> Self:
+        """The same value, known by other means to lie in these bounds."""
+        return self
+
+    def curved(self, curve: Curve) -> Self:
+        lower, upper = self.bounds()
+        slope, low, high = curve.parallelogram(lower, upper)
+        result = self.mapped(Scale(self.shape, slope), [self], (low + high) / 2, (high - low) / 2)
+        return result.within(*curve.range(lower, upper))
+
+    def _lowest(self, rows: Tensor) -> Tensor:
+        lower, upper = self.bounds()
+        return dot(rows, (lower + upper) / 2) - dot(rows.abs(), (upper - lower) / 2)
+
+    def lowest(self, rows: Tensor) -> Tensor:
+        """A lower bound of each row's product with the value: from (rows, images, ...) to (rows, images).
+
+        The rows are folded into the last layer, which is tighter than bounding its outputs one by one.
+        """
+        if self._source is None:
+            return self._lowest(rows)
+        f, value, offset, error = self._source
+        [earlier] = f.transposed(rows)
+        total = value._lowest(earlier) if f.weighted else value.lowest(earlier)
+        total = total if offset is None else total + dot(rows, offset)
+        return total if error is None else total - dot(rows.abs(), error)
+
+    @property
+    def like(self) -> Tensor:
+        """Some tensor with the value's shape, type and device."""
+        return self.quick_bounds()[0]
+
+    @property
+    def shape(self) -> Shape:
+        """For one image."""
+        return tuple(self.like.shape[1:])
+
+    @property
+    def lower(self) -> Tensor:
+        return self.bounds()[0]
+
+    @property
+    def upper(self) -> Tensor:
+        return self.bounds()[1]
+
+    @property
+    def clean(self) -> Tensor:
+        """The images that the set was made around, or else its middle."""
+        return torch.lerp(*self.quick_bounds(), 0.5) if self._clean is None else self._clean
+
+    @property
+    def magnitude(self) -> Tensor:
+        lower, upper = self.quick_bounds()
+        return torch.maximum(-lower, upper)
+
+    def linear(
+        self, f: LinearMap, *others: Self, offset: Tensor | None = None, error: Tensor | None = None
+    ) -> Self:
+        """f(self, *others) + offset ± error, as the model computes it."""
+        values = [self, *others]
+        if f.terms and ROUNDING.get():
+            size = f.absolute(*(value.magnitude for value in values))
+            for part in (offset, error):
+                size = size if part is None else size + part.abs()
+            error = allowance(size, f.terms + 3) + (0 if error is None else error)
+        result = self.mapped(f, values, offset, error)
+        if not others:
+            result._source = (f, self, offset, error)
+        return result
+
+    def widened(self, error: Tensor) -> Self:
+        return self.mapped(Scale(self.shape, 1), [self], None, error)
+
+    def rounded(self, steps: float, absolute: Tensor | float = 0.0) -> Self:
+        """Allow for this many roundings of the value, and for an absolute error."""
+        if not ROUNDING.get():
+            return self
+        return self.widened(allowance(self.magnitude, steps) + absolute)
+
+    def apply(self, curve: Curve) -> Self:
+        """The curve, as the model computes it."""
+        result = self.curved(curve)
+        if curve.slack is None or not ROUNDING.get():
+            return result
+        return result.rounded(16, curve.slack * self.magnitude.clamp(min=1))
+
+    def reshape(self, shape: Sequence[int]) -> Self:
+        return self if tuple(shape) == self.shape else self.linear(Reshape(self.shape, tuple(shape)))
+
+    def transform(self, model: Any, *others: Any, **options: Any) -> Any:
+        """The `Bounds` of `model(self, *others)`; see `nnarmor.certify.transform`."""
+        from nnarmor.certify.frontends import transform
+
+        return transform(model, self, *others, **options)
+
+
+class Exact(Domain):
+    """One point an image: the clean pass, and inputs that are not perturbed."""
+
+    relational = False
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+    @classmethod
+    def enclose(cls, centre: Tensor, radius: Tensor | None = None, generators: Tensor | None = None) -> Self:
+        assert radius is None and generators is None
+        return cls(centre)
+
+    @classmethod
+    def mapped(
+        cls, f: LinearMap, values: Sequence[Self], offset: Tensor | None, error: Tensor | None
+    ) -> Self:
+        return cls(f.plus(offset, *(value.value for value in values)))
+
+    def bounds(self) -> Pair:
+        return self.value, self.value
+
+    def curved(self, curve: Curve) -> Self:
+        return type(self)(curve.function(self.value))

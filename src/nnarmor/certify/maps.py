@@ -1,0 +1,188 @@
+"""Linear maps, in the three forms that the domains need: as they are, by magnitude, and transposed.
+
+A tensor here is (..., images, *shape), where `shape` is the value's shape for one image. The axes in
+front count a zonotope's generators, or the rows of a backward bound.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+_PATCH_VALUES = 2**22  # PyTorch's float64 convolution unfolds its whole batch at once
+
+
+def _merged(x: Tensor, shape: Shape) -> tuple[Tensor, Shape]:
+    lead = tuple(x.shape[: x.ndim - len(shape)])
+    return x.reshape(math.prod(lead), *shape), lead
+
+
+class LinearMap:
+    """`function` maps one image's tensors, of these `shapes`, linearly to one tensor.
+
+    `absolute` is the same map with every coefficient made positive; leave it out if they all are.
+    `terms` is the most products that are summed for one result, and 0 if elements are only moved.
+    """
+
+    weighted = False  # whether it is a layer, past which folding rows costs more than it gains
+
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        shapes: Sequence[Shape],
+        terms: int,
+        absolute: Callable[..., Tensor] | None = None,
+    ) -> None:
+        self._function, self._absolute, self.shapes, self.terms = function, absolute, shapes, terms
+        self.positive = absolute is None
+
+    def _each(self, function: Callable[..., Tensor], xs: Sequence[Tensor]) -> Tensor:
+        parts, leads = zip(*map(_merged, xs, self.shapes), strict=True)
+        y = torch.vmap(function)(*parts)
+        return y.reshape((*leads[0], *y.shape[1:]))
+
+    def __call__(self, *xs: Tensor) -> Tensor:
+        return self._each(self._function, xs)
+
+    def absolute(self, *xs: Tensor) -> Tensor:
+        return self(*xs) if self._absolute is None else self._each(self._absolute, xs)
+
+    def plus(self, offset: Tensor | None, *xs: Tensor) -> Tensor:
+        return self(*xs) if offset is None else self(*xs) + offset
+
+    def transposed(self, rows: Tensor) -> Sequence[Tensor]:
+        """From rows over the result, (rows, images, ...), to rows over each input."""
+        zeros = [rows.new_zeros(()).expand((*rows.shape[:2], *shape)) for shape in self.shapes]
+        return torch.func.vjp(self, *zeros)[1](rows)
+
+
+class _Direct(LinearMap):
+    """A map that handles the leading axes itself."""
+
+    def __init__(self, shape: Shape, terms: int, positive: bool = False) -> None:
+        self.shapes, self.terms, self.positive, self._absolute = [shape], terms, positive, None
+
+
+class Reshape(_Direct):
+    def __init__(self, before: Shape, after: Shape) -> None:
+        super().__init__(before, 0, positive=True)
+        self._after = after
+
+    def __call__(self, *xs: Tensor) -> Tensor:
+        return xs[0].reshape((*xs[0].shape[: xs[0].ndim - len(self.shapes[0])], *self._after))
+
+    def transposed(self, rows: Tensor) -> Sequence[Tensor]:
+        return [rows.reshape((*rows.shape[:2], *self.shapes[0]))]
+
+
+class Scale(_Direct):
+    """Σ factor · x, over inputs of one shape."""
+
+    def __init__(self, shape: Shape, *factors: Tensor | float) -> None:
+        positive = all(not isinstance(factor, Tensor) and factor >= 0 for factor in factors)
+        super().__init__(shape, len(factors), positive)
+        self._factors = factors
+
+    @staticmethod
+    def _times(factor: Tensor | float, x: Tensor) -> Tensor:
+        return x if not isinstance(factor, Tensor) and factor == 1 else x * factor
+
+    def _sum(self, factors: Sequence[Tensor | float], xs: Sequence[Tensor]) -> Tensor:
+        first, *rest = map(self._times, factors, xs)
+        return sum(rest, first)
+
+    def __call__(self, *xs: Tensor) -> Tensor:
+        return self._sum(self._factors, xs)
+
+    def absolute(self, *xs: Tensor) -> Tensor:
+        return self._sum([abs(factor) for factor in self._factors], xs)
+
+    def transposed(self, rows: Tensor) -> Sequence[Tensor]:
+        return [self._times(factor, rows) for factor in self._factors]
+
+
+class Pick(_Direct):
+    """Elements chosen by flat index, (images, *result), which may differ between images."""
+
+    def __init__(self, shape: Shape, index: Tensor) -> None:
+        super().__init__(shape, 0, positive=True)
+        self._index = index
+
+    def __call__(self, *xs: Tensor) -> Tensor:
+        lead = xs[0].shape[: xs[0].ndim - len(self.shapes[0])]
+        index = self._index.reshape(len(self._index), -1).expand(*lead, -1)
+        return xs[0].reshape(*lead, -1).gather(-1, index).reshape((*lead, *self._index.shape[1:]))
+
+
+class Product(_Direct):
+    """x @ matrix, or matrix @ x. The matrix has x's rank, or an axis of images in front of that."""
+
+    weighted = True
+
+    def __init__(self, shape: Shape, matrix: Tensor, left: bool = False) -> None:
+        super().__init__(shape, matrix.shape[-1 if left else -2])
+        self._matrix, self._left = matrix, left
+
+    def _times(self, matrix: Tensor, x: Tensor) -> Tensor:
+        return matrix @ x if self._left else x @ matrix
+
+    def __call__(self, *xs: Tensor) -> Tensor:
+        return self._times(self._matrix, xs[0])
+
+    def absolute(self, *xs: Tensor) -> Tensor:
+        return self._times(self._matrix.abs(), xs[0])
+
+    def transposed(self, rows: Tensor) -> Sequence[Tensor]:
+        return [self._times(self._matrix.mT, rows)]
+
+
+class Convolution(_Direct):
+    """`settings` are ATen's: stride, padding, dilation, transposed, output padding and groups."""
+
+    weighted = True
+
+    def __init__(self, shape: Shape, weight: Tensor, settings: Sequence) -> None:
+        super().__init__(shape, math.prod(weight.shape[2:]) * shape[1] // settings[5])
+        self._weight, self._settings = weight, settings
+
+    @cached_property
+    def _step(self) -> int:
+        widest = max(self.shapes[0][1], *self._weight.shape[:2])
+        patches = widest * math.prod(self.shapes[0][2:]) * math.prod(self._weight.shape[2:])
+        return max(1, _PATCH_VALUES // patches)
+
+    def _chunked(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        rank = self._weight.ndim - 1
+        flat = x.reshape(-1, *x.shape[-rank:])
+        if x.dtype == torch.float64 and len(flat) > self._step:
+            y = torch.cat([function(part) for part in flat.split(self._step)])
+        else:
+            y = function(flat)
+        return y.reshape(*x.shape[:-rank], *y.shape[1:])
+
+    def _apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.dtype == torch.float32 and weight.ndim == 4 and not self._settings[3]:
+            weight = weight.to(memory_format=torch.channels_last)  # the layout of the fast kernels
+        return self._chunked(lambda part: torch.convolution(part, weight, bias, *self._settings), x)
+
+    def __call__(self, *xs: Tensor) -> Tensor:
+        return self._apply(xs[0], self._weight)
+
+    def absolute(self, *xs: Tensor) -> Tensor:
+        return self._apply(xs[0], self._weight.abs())
+
+    def plus(self, offset: Tensor | None, *xs: Tensor) -> Tensor:
+        return self._apply(xs[0], self._weight, None if offset is None else offset.flatten())
+
+    def transposed(self, rows: Tensor) -> Sequence[Tensor]:
+        def back(part: Tensor) -> Tensor:
+            x, wanted = part.new_empty(1).expand(len(part), *self.shapes[0][1:]), (True, False, False)
+            return torch.ops.aten.convolution_backward(part, x, self._weight, None, *self._settings, wanted)[
+                0
+            ]
+
+        return [self._chunked(back, rows)]

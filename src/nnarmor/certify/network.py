@@ -1,0 +1,105 @@
+"""A classifier as a program from pixels to logits, with the preprocessing inside it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from nnarmor.base.errors import InputError
+from nnarmor.certify.capture import capture
+from nnarmor.certify.domains.domain import Domain
+from nnarmor.certify.frontends import as_function
+from nnarmor.certify.onnx_program import one_image, require_boundable
+from nnarmor.certify.program import Draws
+from nnarmor.certify.search import two_sided
+from nnarmor.formats.images import Feed
+from nnarmor.graph import walk
+from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.torch_module import TorchModel
+from nnarmor.runtime.torch_ops.table import to_tensor
+
+
+class Network:
+    """`model` takes the subject's inputs in order, and returns the logits, or scores made from them."""
+
+    def __init__(
+        self, subject: Subject, model: Callable[..., Tensor], real: bool, device: torch.device | str = "cpu"
+    ) -> None:
+        self.subject, self.device = subject, device
+        self.classifier, image, scale = (
+            subject.need_classifier("Certification"),
+            subject.image,
+            subject.pixels,
+        )
+        self._inputs = walk.fed_inputs(subject.model.graph)
+        position = [value.name for value in self._inputs].index(image.name)
+        gain, offset = (to_tensor(part).to(device) for part in (scale.gain, scale.offset))
+        plain = bool((scale.gain == 1).all() and not scale.offset.any())
+
+        def call(pixels: Tensor, *others: Tensor) -> list[Tensor]:
+            x = image.from_planes(pixels if plain else pixels * gain + offset)
+            return [model(*others[:position], x, *others[position:])]
+
+        feed = subject.noise(1)
+        example = [to_tensor(scale.from_input(feed[image.name])).to(device), *self.others(feed)]
+        program = capture(call, example, real)
+        squash = None if real else program.squash(program.outputs[0])
+        self.program = program.giving(squash.reads[:1]) if squash else program
+        self.program.require_rules([True, *[False] * (len(example) - 1)])
+
+    @classmethod
+    def of_onnx(cls, subject: Subject, module: TorchModel | None = None, device: str = "cpu") -> "Network":
+        outputs = [subject.need_classifier("Certification").logits]
+        require_boundable(subject.model, outputs)
+        module = module or TorchModel(subject.model, outputs, widen=True)
+        per_image = [subject.is_per_image(value) for value in walk.fed_inputs(subject.model.graph)]
+        call = one_image(module, subject.batch or 1, per_image)
+        return cls(subject, lambda *inputs: call(*inputs)[0], True, device)
+
+    @classmethod
+    def of_module(cls, subject: Subject, model: Any, device: str) -> "Network":
+        """In training mode. `subject` is the model's ONNX export, whose outputs are in the same order."""
+        index = [value.name for value in subject.outputs].index(subject.need_classifier("Training").scores)
+        call = as_function(model, True)
+        return cls(subject, lambda *inputs: tree_leaves(call(*inputs))[index], False, device)
+
+    def others(self, feed: Feed) -> list[Tensor]:
+        """The inputs beside the image, each with one row an image."""
+        count, found = len(feed[self.subject.image.name]), []
+        for value in self._inputs:
+            if value.name != self.subject.image.name:
+                array = feed[walk.name_of(value)]
+                rows = array if self.subject.is_per_image(value) else np.repeat(array[None], count, 0)
+                found.append(
+                    to_tensor(rows.astype(np.float32) if rows.dtype.kind == "f" else rows).to(self.device)
+                )
+        return found
+
+    def logits(
+        self, pixels: Tensor, others: Sequence[Tensor] = (), draws: Draws | None = None, update: bool = False
+    ) -> Tensor:
+        inputs = (x[:, None] for x in (pixels, *others))
+        return two_sided(self.program.exact(*inputs, draws=draws, update=update)[0])
+
+    def bound(
+        self,
+        pixels: Domain,
+        others: Sequence[Tensor] = (),
+        draws: Draws | None = None,
+        rounding: bool = False,
+    ) -> Domain:
+        inputs = pixels.reshape((1, *pixels.shape)), *(x[:, None] for x in others)
+        return self.program.bound(*inputs, draws=draws, rounding=rounding)[0]
+
+
+def require_same(ours: np.ndarray, real: np.ndarray) -> None:
+    """A proof about a graph that is not the model would be worthless, so every run compares the two."""
+    scale = np.abs(np.nan_to_num(real, posinf=0, neginf=0)).max(initial=0)
+    if ours.shape != real.shape or not np.allclose(ours, real, 0, 1e-3 * scale + 1e-6, equal_nan=True):
+        raise InputError(
+            "At radius zero the bounds are not the model's outputs in ONNX Runtime, so nothing was proved: "
+            "if the model draws random numbers or mixes the images of a batch, export it in inference mode."
+        )

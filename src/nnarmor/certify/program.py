@@ -1,0 +1,234 @@
+"""A model as a list of ATen steps for one image, and the one walk that runs it over any domain.
+
+The walk adds the axis of images itself. So one capture serves every batch size, and the images of a
+batch cannot mix, except in the statistics of a BatchNorm that is training.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from nnarmor.base.errors import InputError
+from nnarmor.certify.domains.domain import ROUNDING, Domain, Exact
+from nnarmor.certify.rules import RULES, UnboundedError
+
+BATCH_NORM, DROPOUT = "nnarmor::batch_norm", "nnarmor::dropout"
+SQUASHES = ("_softmax", "_log_softmax", "sigmoid")
+_VIEWS = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "clone", "detach")
+_QUICK = {"convolution", "addmm", "mm", "relu", BATCH_NORM, DROPOUT, *_VIEWS}  # faster by rule than by vmap
+
+Draws = dict[str, Any]  # for one batch: each training BatchNorm's statistics, and each Dropout's mask
+
+
+@dataclass(frozen=True)
+class Ref:
+    name: str
+
+
+@dataclass(frozen=True)
+class Step:
+    result: str
+    name: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    reads: tuple[str, ...]
+    shape: tuple[int, ...] | None  # of a result that is one tensor
+
+    @property
+    def is_training(self) -> bool:
+        return self.name == DROPOUT or (self.name == BATCH_NORM and self.arguments[6])
+
+
+def _resolve(item: Any, known: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
+    if isinstance(item, Ref):
+        return convert(known[item.name])
+    return [_resolve(part, known, convert) for part in item] if isinstance(item, list | tuple) else item
+
+
+def _each_image(step: Step, arguments: list[Any], options: dict[str, Any]) -> Any:
+    """The operator itself, mapped over the images."""
+    leaves, tree = tree_flatten((arguments, options))
+    live = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Exact)]
+
+    def call(*tensors: Tensor) -> Any:
+        given = dict(zip(live, tensors, strict=True))
+        positional, named = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], tree)
+        return step.function(*positional, **named)
+
+    result = torch.vmap(call)(*(leaves[i].value for i in live))
+    return Exact(result) if isinstance(result, Tensor) else [Exact(part) for part in result]
+
+
+def _with_draws(step: Step, arguments: list[Any], draws: Draws, update: bool) -> list[Any]:
+    x = arguments[0]
+    if step.name == DROPOUT:
+        if step.result not in draws:
+            draws[step.result] = functional.dropout(x.like.new_ones(len(x.like), *arguments[2]), arguments[1])
+        return [x, draws[step.result]]
+    if step.result not in draws:
+        variance, mean = torch.var_mean(x.value, [0, 1, *range(3, x.value.ndim)], correction=0)
+        draws[step.result] = mean, variance
+        if update and arguments[3] is not None:
+            count, momentum = x.value.numel() // len(mean), arguments[7]
+            arguments[3].data.lerp_(mean.detach(), momentum)
+            arguments[4].data.lerp_(variance.detach() * count / max(count - 1, 1), momentum)
+    return [*arguments[:3], *draws[step.result], arguments[5]]
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: Sequence[str]
+    constants: dict[str, Tensor]  # the model's own weights, not copies
+    steps: Sequence[Step]
+    outputs: Sequence[str]
+    random: Sequence[str] = ()  # operators that draw random numbers
+    _checked: set[tuple[bool, ...]] = field(default_factory=set, init=False, compare=False)
+
+    @cached_property
+    def is_training(self) -> bool:
+        return any(step.is_training for step in self.steps)
+
+    @cached_property
+    def size(self) -> int:
+        """Elements in all the values that one image gives."""
+        live = self._reached(self.inputs)
+        return sum(math.prod(step.shape or ()) for step in self.steps if step.result in live) + 1
+
+    @cached_property
+    def widest(self) -> int:
+        live = self._reached(self.inputs)
+        return max([1, *(math.prod(step.shape or ()) for step in self.steps if step.result in live)])
+
+    @cached_property
+    def _last_reads(self) -> list[list[str]]:
+        last = {name: index for index, step in enumerate(self.steps) for name in step.reads}
+        ended: list[list[str]] = [[] for _ in self.steps]
+        for name in last.keys() - set(self.outputs):
+            ended[last[name]].append(name)
+        return ended
+
+    def _reached(self, sources: Sequence[str]) -> set[str]:
+        reached = set(sources)
+        for step in self.steps:
+            if reached.intersection(step.reads):
+                reached.add(step.result)
+        return reached
+
+    def giving(self, outputs: Sequence[str]) -> "Program":
+        """With these outputs, and only the steps that they need."""
+        needed, steps = set(outputs), []
+        for step in reversed(self.steps):
+            if step.result in needed:
+                needed.update(step.reads)
+                steps.append(step)
+        constants = {name: tensor for name, tensor in self.constants.items() if name in needed}
+        return replace(self, constants=constants, steps=steps[::-1], outputs=list(outputs))
+
+    def squash(self, output: str) -> Step | None:
+        """The Softmax or Sigmoid that makes an output, if one does."""
+        made = {step.result: step for step in self.steps}
+        while (step := made.get(output)) and step.name in (*_VIEWS, "_to_copy"):
+            output = step.reads[0]
+        return step if step and step.name in SQUASHES else None
+
+    def require_rules(self, abstract: Sequence[bool]) -> None:
+        """Name every operator without a rule on the way from the abstract inputs."""
+        if tuple(abstract) in self._checked:
+            return
+        live = self._reached([name for name, wanted in zip(self.inputs, abstract, strict=True) if wanted])
+        if missing := {s.name for s in self.steps if s.result in live} - {"getitem", *RULES}:
+            raise InputError(
+                f"Bounds cannot pass through these operators: {', '.join(sorted(missing))}. "
+                "Add rules with nnarmor.certify.register_rule, or leave them out of the model."
+            )
+        self._checked.add(tuple(abstract))
+
+    def exact(self, *inputs: Tensor, draws: Draws | None = None, update: bool = False) -> list[Tensor]:
+        """The clean pass. With `update`, a training BatchNorm moves its running statistics."""
+        results = self._walk([Exact(x) for x in inputs], {} if draws is None else draws, update, None)
+        return [result.like for result in results]
+
+    def bound(
+        self, *inputs: Domain | Tensor, draws: Draws | None = None, rounding: bool = False
+    ) -> list[Domain]:
+        """A training BatchNorm needs the `draws` of a clean pass.
+
+        With `rounding`, the inputs should be float64, and the bounds hold for the model in float32.
+        """
+        self.require_rules([isinstance(x, Domain) for x in inputs])
+        if rounding and (self.random or self.is_training):
+            raise InputError(
+                "The model draws random numbers or uses a batch's statistics: put it in eval mode."
+            )
+        some = next(x for x in inputs if isinstance(x, Domain))
+        if len({type(x) for x in inputs if isinstance(x, Domain)}) > 1:
+            raise InputError("The inputs are in different domains: give them all in one.")
+        values = [x if isinstance(x, Domain) else Exact(x) for x in inputs]
+        if rounding:  # what is computed from a fixed input is rounded too
+            values = [_lifted(x, some) if x.like.is_floating_point() else x for x in values]
+        token = ROUNDING.set(rounding)
+        try:
+            return [_lifted(result, some) for result in self._walk(values, draws or {}, False, some)]
+        finally:
+            ROUNDING.reset(token)
+
+    def _walk(
+        self, inputs: Sequence[Domain], draws: Draws, update: bool, some: Domain | None
+    ) -> list[Domain]:
+        known: dict[str, Any] = {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}
+        device = inputs[0].like.device
+        for step, ended in zip(self.steps, self._last_reads, strict=True):
+            kinds = {type(known[name]) for name in step.reads if isinstance(known[name], Domain)}
+            abstract = some is not None and bool(kinds - {Exact})
+
+            def convert(x: Any, abstract: bool = abstract) -> Any:
+                if not (abstract and some):
+                    return x
+                if isinstance(x, Tensor):
+                    return x.to(device, some.like.dtype if x.is_floating_point() else x.dtype)
+                return _lifted(x, some)
+
+            arguments = _resolve(step.arguments, known, convert)
+            options = {key: _resolve(item, known, convert) for key, item in step.options.items()}
+            if step.is_training and kinds:
+                arguments = _with_draws(step, arguments, draws, update)
+            if not kinds:
+                if step.function is operator.getitem and arguments[1] >= len(arguments[0]):
+                    raise InputError("Bounds cannot follow the indices of a maximum: use only its values.")
+                result = step.function(*arguments, **options)
+            elif abstract or step.name in _QUICK:
+                result = _by_rule(step, arguments, options)
+            else:
+                result = _each_image(step, arguments, options)
+            known[step.result] = result
+            for name in ended:
+                del known[name]
+        count, results = len(inputs[0].like), [known[name] for name in self.outputs]
+        return [x if isinstance(x, Domain) else Exact(x.expand(count, *x.shape)) for x in results]
+
+
+def _by_rule(step: Step, arguments: list[Any], options: dict[str, Any]) -> Any:
+    try:
+        return RULES[step.name](*arguments, **options)
+    except UnboundedError as error:
+        if not any(isinstance(x, Domain) and not isinstance(x, Exact) for x in tree_flatten(arguments)[0]):
+            return _each_image(step, arguments, options)
+        raise InputError(
+            f"Bounds cannot pass through {step.name} {error}: leave it out of the model."
+        ) from error
+
+
+def _lifted(x: Any, some: Domain) -> Any:
+    if not isinstance(x, Exact):
+        return x
+    value = x.value.to(some.like)
+    return some.between(value, value)

@@ -1,0 +1,232 @@
+"""Sets of inputs around an image: x + radius · w + Σ_k v_k generators[k], for all w and v from -1 to 1."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from nnarmor.base import limits as sizes
+from nnarmor.base.errors import InputError, choice
+from nnarmor.base.text import parse_radius
+from nnarmor.certify.domains.domain import Domain
+from nnarmor.certify.domains.zonotope import HybridZonotope
+from nnarmor.certify.rules.arithmetic import clamp
+from nnarmor.certify.search import log_odds, search
+
+D = TypeVar("D", bound=Domain)
+Limits = tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class Region:
+    """A property around a batch. `generators` is (count, images, ...). Points are clipped to `limits`."""
+
+    centre: Tensor
+    radius: Tensor | None
+    generators: Tensor | None
+    limits: tuple[Tensor, Tensor] | None
+
+    def of(self, domain: type[D]) -> D:
+        if self.limits is None:
+            return domain.enclose(self.centre, self.radius, self.generators)
+        if self.generators is not None:
+            return clamp(domain.enclose(self.centre, self.radius, self.generators), *self.limits)
+        radius = 0 if self.radius is None else self.radius
+        lower, upper = (torch.clamp(self.centre + side * radius, *self.limits) for side in (-1, 1))
+        return domain.enclose((lower + upper) / 2, (upper - lower) / 2)
+
+    def point(self, w: Tensor | None, v: Tensor | None) -> Tensor:
+        """`w` has the centre's shape, and `v` is (count, images)."""
+        x = self.centre if w is None or self.radius is None else torch.addcmul(self.centre, self.radius, w)
+        if v is not None and self.generators is not None:
+            x = x + (v.reshape(*v.shape, *[1] * (x.ndim - 1)) * self.generators).sum(0)
+        return x if self.limits is None else torch.clamp(x, *self.limits)
+
+    def take(self, rows: Tensor) -> "Region":
+        radius = None if self.radius is None else self.radius[rows]
+        generators = None if self.generators is None else self.generators[:, rows]
+        return replace(self, centre=self.centre[rows], radius=radius, generators=generators)
+
+
+class Property:
+    """A subclass gives `radius`, `generators` or both, for an `epsilon` of 1.
+
+    `limits` holds inputs to a range, such as (0, 1). `channels_last` says where a batch of images has
+    its channels; by default that is told from the shape.
+    """
+
+    def __init__(
+        self, epsilon: float, *, limits: Limits | None = None, channels_last: bool | None = None
+    ) -> None:
+        if not 0 <= epsilon < math.inf:
+            raise InputError(f"A property's size is {epsilon}: give a number from zero.")
+        self.epsilon, self.limits, self.channels_last = epsilon, limits, channels_last
+
+    def radius(self, x: Tensor) -> Tensor | None:
+        """How far each element may move on its own; anything that broadcasts to `x`."""
+        return None
+
+    def generators(self, x: Tensor) -> Tensor | None:
+        """Patterns that may be added or subtracted as a whole: (count, *x.shape), or without the batch axis."""
+        return None
+
+    def __str__(self) -> str:
+        return f"{_NAMES.get(type(self), type(self).__name__)}:{self.epsilon:.6g}"
+
+    def region(self, x: Any, epsilon: float | None = None) -> Region:
+        x, size = torch.as_tensor(x), self.epsilon if epsilon is None else epsilon
+        if not x.is_floating_point():
+            raise InputError(
+                f"The images are {x.dtype}: give them as floats, scaled as the model takes them."
+            )
+        radius, generators = self.radius(x), self.generators(x)
+        if radius is not None:
+            radius = (size * torch.as_tensor(radius).to(x).abs()).expand(x.shape)
+        if generators is not None:
+            generators = size * torch.as_tensor(generators).to(x)
+            ones = [1] * (x.ndim + 1 - generators.ndim)
+            generators = generators.reshape(-1, *ones, *generators.shape[1:]).expand(-1, *x.shape)
+        if self.limits is None:
+            return Region(x, radius, generators, None)
+        low, high = (torch.as_tensor(end, dtype=x.dtype, device=x.device) for end in self.limits)
+        return Region(x, radius, generators, (low, high))
+
+    def of(self, domain: type[D], x: Any) -> D:
+        """The set around each image of `x`, in a domain."""
+        region = self.region(x)
+        value = region.of(domain)
+        value._clean = region.centre
+        return value
+
+    def attack(
+        self, model: Callable[[Tensor], Tensor], x: Any, labels: Any, steps: int = 40, seed: int = 0
+    ) -> Tensor:
+        """For each image, the point of its set that projected gradient descent found worst for its label."""
+        region = self.region(x)
+        labels = torch.as_tensor(labels, device=region.centre.device).reshape(-1).long()
+        rng = torch.Generator().manual_seed(seed)
+        return search(region, lambda point: log_odds(model(point), labels), steps, rng)[0]
+
+    def _channel_axis(self, x: Tensor) -> int | None:
+        if x.ndim < 4:
+            return None
+        last = self.channels_last
+        if last is None and (x.shape[1] <= 4) == (x.shape[-1] <= 4):
+            raise InputError(
+                f"Images of shape {tuple(x.shape)} could have either layout: give channels_last."
+            )
+        return x.ndim - 1 if (x.shape[-1] <= 4 if last is None else last) else 1
+
+
+class Ball(Property):
+    """Each element moves by at most `epsilon`. If `promoted`, a hybrid zonotope gives each a generator."""
+
+    def __init__(self, epsilon: float, *, promoted: bool = False, limits: Limits | None = None) -> None:
+        super().__init__(epsilon, limits=limits)
+        self.promoted = promoted
+
+    def radius(self, x: Tensor) -> Tensor:
+        return x.new_ones(())
+
+    def of(self, domain: type[D], x: Any) -> D:
+        value: Any = super().of(domain, x)
+        if self.promoted and isinstance(value, HybridZonotope):
+            clean, value = value.clean, value.correlate()
+            value._clean = clean
+        return value
+
+
+class Brightness(Property):
+    """All elements move together, by at most `epsilon`."""
+
+    def generators(self, x: Tensor) -> Tensor:
+        return x.new_ones(1)
+
+
+class UniformChannel(Property):
+    """Each channel moves as a whole, by at most `epsilon`."""
+
+    def generators(self, x: Tensor) -> Tensor:
+        axis = self._channel_axis(x)
+        if axis is None:
+            return x.new_ones(1)
+        return torch.eye(x.shape[axis]).reshape(-1, *(n if i == axis else 1 for i, n in enumerate(x.shape)))
+
+
+class Fourier(Property):
+    """Plane waves ε sin and ε cos of 2π(n i / H + m j / W), for |n| ≤ `rows` and |m| ≤ `columns`.
+
+    The waves of (n, m) and (-n, -m) differ only in sign, so each such pair is one generator of twice the
+    size. The set is the paper's. All channels get the same wave.
+    """
+
+    def __init__(self, epsilon: float, rows: int = 1, columns: int | None = None, **options: Any) -> None:
+        super().__init__(epsilon, **options)
+        self.rows, self.columns = rows, rows if columns is None else columns
+        if min(self.rows, self.columns) < 0:
+            raise InputError(
+                "A Fourier property's highest frequency is negative: give a whole number from 0."
+            )
+
+    def __str__(self) -> str:
+        return f"{super().__str__()},{self.rows}" + f",{self.columns}" * (self.rows != self.columns)
+
+    def generators(self, x: Tensor) -> Tensor:
+        if x.ndim not in (3, 4):
+            raise InputError(f"A Fourier property needs images with rows and columns, not {tuple(x.shape)}.")
+        axis = self._channel_axis(x)
+        height, width = (n for i, n in enumerate(x.shape) if i not in (0, axis))
+        count = (2 * self.rows + 1) * (2 * self.columns + 1)
+        if 8 * count * x[0].numel() > sizes.ZONOTOPE_BYTES:
+            raise InputError(
+                f"{count:,} waves are past the limit of {sizes.ZONOTOPE_BYTES:,} bytes: give lower frequencies."
+            )
+        pairs = torch.cartesian_prod(*(torch.arange(-n, n + 1) for n in (self.rows, self.columns)))
+        n, m = pairs[count // 2 + 1 :].double().T[..., None, None]
+        phase = 2 * math.pi * (n * torch.arange(height)[:, None] / height + m * torch.arange(width) / width)
+        waves = torch.cat([phase.new_ones(1, height, width), 2 * phase.cos(), 2 * phase.sin()])
+        return waves if axis is None else waves.unsqueeze(axis)
+
+
+_NAMES: dict[type, str] = {
+    Ball: "linf",
+    Brightness: "brightness",
+    UniformChannel: "channel",
+    Fourier: "fourier",
+}
+
+
+def _frequencies(parts: Sequence[str], spec: str) -> list[int]:
+    if len(parts) not in (1, 2) or not all(part.strip().isdecimal() and len(part) < 9 for part in parts):
+        raise InputError(
+            f"--property {spec} needs a size and a highest frequency: write it like fourier:0.02,3."
+        )
+    return [int(part) for part in parts]
+
+
+def _parse(spec: str) -> Property:
+    """`linf:8/255`, `brightness:0.2`, `channel:0.1` or `fourier:0.02,3`."""
+    name, _, argument = spec.partition(":")
+    kinds = {text: kind for kind, text in _NAMES.items()}
+    choice("--property", name := name.strip().lower(), kinds)
+    if not argument.strip():
+        raise InputError(f"--property {name} needs a size: write it like linf:0.1 or fourier:0.02,3.")
+    if name != "fourier":
+        return kinds[name](parse_radius(argument, f"--property {name}"))
+    size, *rest = argument.split(",")
+    if size.strip() == "0" and len(rest) > 1:
+        raise InputError(f"--property {spec} seems to have a decimal comma: write it like fourier:0.02,3.")
+    return Fourier(parse_radius(size, "--property fourier"), *_frequencies(rest, spec))
+
+
+def on_pixels(given: str | Property, clip: bool) -> Property:
+    """A property as the commands use it: on (images, channels, height, width) from 0 to 1."""
+    if not isinstance(given, str | Property):
+        raise InputError(f"The property is {given!r}: give text like 'linf:0.1', or a certify.Property.")
+    found = _parse(given) if isinstance(given, str) else copy.copy(given)
+    found.channels_last, found.limits = False, found.limits or ((0.0, 1.0) if clip else None)
+    return found

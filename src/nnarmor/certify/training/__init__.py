@@ -1,0 +1,1 @@
+"""Certified training: settings, the images, the loss, checkpoints and the loop."""

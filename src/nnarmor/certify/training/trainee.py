@@ -1,0 +1,69 @@
+"""The model being trained, in the form that it came in, so that it can go back out in that form."""
+
+import copy
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from nnarmor.base.errors import InputError
+from nnarmor.base.files import PathLike
+from nnarmor.certify.network import Network
+from nnarmor.certify.onnx_program import find_weights, require_boundable, write_weights
+from nnarmor.formats import exports
+from nnarmor.formats.models import ModelLike, load_model
+from nnarmor.graph import walk
+from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.torch_module import TorchModel
+
+
+def own_copy(model: ModelLike) -> Any:
+    """A private copy of a Keras model or a PyTorch module; None for whatever is trained as ONNX."""
+    if isinstance(model, str | os.PathLike):
+        path = Path(model)
+        return exports.load_keras(path) if path.is_file() and exports.is_keras_file(path) else None
+    return copy.deepcopy(model) if exports.is_keras(model) or isinstance(model, torch.nn.Module) else None
+
+
+def check_output(path: PathLike, is_keras: bool) -> bool:
+    """Whether the path asks for a Keras file."""
+    wanted = Path(path).suffix.lower() in exports.KERAS_SUFFIXES
+    if wanted and not is_keras:
+        raise InputError(f"Only a Keras model can be written as {path}: give a name that ends in .onnx.")
+    return wanted
+
+
+class Trainee:
+    def __init__(self, subject: Subject, source: Any, device: str) -> None:
+        self._subject, self.source = subject, source
+        if source is not None:
+            self.network = Network.of_module(
+                subject, source.to(device) if device != "cpu" else source, device
+            )
+            return
+        graph, outputs = subject.model.graph, [subject.need_classifier("Training").logits]
+        require_boundable(subject.model, outputs)
+        weights, norms = find_weights(graph)
+        self._module = TorchModel(subject.model, outputs, True, weights, norms).to(device)
+        values = walk.values_by_name(graph)
+        statistics = [
+            walk.name_of(walk.operand(walk.producer(values[name]), i)) for name in norms for i in (3, 4)
+        ]
+        self._changed: Sequence[str] = [*weights, *statistics]
+        self.network = Network.of_onnx(subject, self._module, device)
+
+    def finished(self) -> ir.Model:
+        """The model with its new weights, as ONNX."""
+        subject = self._subject
+        if self.source is None:
+            model = subject.model.clone()
+            write_weights(model, self._module, self._changed)
+        else:
+            self.source.zero_grad()
+            source = self.source if exports.is_keras(self.source) else self.source.cpu()
+            model = load_model(source, [subject.facts[subject.image.name].shape[1:]])
+        subject.settings.store(model)
+        return model

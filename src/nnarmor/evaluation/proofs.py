@@ -1,0 +1,81 @@
+"""What `verify` returns."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nnarmor.base.files import PathLike
+from nnarmor.base.rates import Estimate
+from nnarmor.base.result import Result
+from nnarmor.formats.bundles import write_arrays
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """For the report: an image and the input that fools the model, as pictures."""
+
+    name: str
+    label: str
+    answer: str
+    clean: np.ndarray
+    changed: np.ndarray
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    radius: float
+    images: int
+    certified: float
+    unbroken: float  # the share for which no counterexample was found
+
+
+@dataclass(frozen=True)
+class Verification(Result):
+    """`error` ≤ `attack_error` ≤ the true robust error ≤ `verified_error`. Lists have one entry an image."""
+
+    error: float | None  # None without labels
+    attack_error: float
+    verified_error: float
+    intervals: dict[str, Estimate | None]
+    verdicts: list[str]
+    methods: list[str | None]  # what decided each verdict
+    rows: np.ndarray  # each image's position in the data
+    model: str
+    property: str
+    clipped: bool
+    domain: str | None
+    timed_out: bool
+    curve: list[CurvePoint]
+    seconds: float
+    skipped: dict[str, str]
+    seed: int
+    _examples: list[Counterexample] = field(repr=False)
+    _counterexamples: dict[str, np.ndarray] = field(repr=False)
+
+    def counterexamples(self) -> dict[str, np.ndarray]:
+        """For each violated image: `x` as the model takes it, the label `y`, and `seed`, its row in the data."""
+        return self._counterexamples
+
+    def save(self, path: PathLike) -> None:
+        """Write the counterexamples as an `.npz`."""
+        write_arrays(path, self._counterexamples)
+
+
+@dataclass(frozen=True)
+class Verdict(Result):
+    """Of a VNN-LIB property. `x` and `y` are a counterexample and the real model's outputs on it, flat."""
+
+    verdict: str
+    method: str | None
+    timed_out: bool
+    boxes: int
+    seconds: float
+    x: np.ndarray | None
+    y: np.ndarray | None
+
+    def save(self, path: PathLike) -> None:
+        """Write the counterexample, if there is one, as an `.npz` with one row or none."""
+        found = {"x": self.x, "y": self.y}
+        write_arrays(
+            path, {k: np.zeros((0, 0), np.float32) if v is None else v[None] for k, v in found.items()}
+        )

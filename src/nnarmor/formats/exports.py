@@ -1,0 +1,184 @@
+"""PyTorch and Keras models, as ONNX. Neither library is imported until such a model turns up."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import sys
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError, one_line, require, some
+
+KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+_OPSET = 20
+
+
+def is_keras(model: object) -> bool:
+    keras = sys.modules.get("keras")
+    return keras is not None and isinstance(model, keras.Layer)
+
+
+def is_torch(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+
+
+@contextlib.contextmanager
+def _quietly(failure: str) -> Iterator[None]:
+    """Exporters print, log and warn freely, and raise every kind of error."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(failure.format(one_line(error.__cause__ or error, 200))) from error
+    finally:
+        logging.disable(level)
+
+
+def _members(path: Path) -> list[str]:
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
+def is_keras_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x89HDF" or {"config.json", "metadata.json"} <= set(_members(path))
+
+
+def is_pt2_file(path: Path) -> bool:
+    return any(name.rpartition("/")[2] == "archive_format" for name in _members(path))
+
+
+def load_keras(path: Path) -> Any:
+    require("torch", "keras", "A Keras model")
+    os.environ.setdefault("KERAS_BACKEND", "torch")
+    keras = require("keras", "keras", "A Keras model")
+    failure = "The file is not a whole Keras model of standard layers ({}): load it in Python, and pass that."
+    with _quietly(failure), _named_for_keras(path) as named:
+        return keras.saving.load_model(named, compile=False, safe_mode=True)
+
+
+@contextlib.contextmanager
+def _named_for_keras(path: Path) -> Iterator[Path]:
+    """Keras goes by the suffix, and reads some prefixes as addresses."""
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, "model.keras" if zipfile.is_zipfile(path) else "model.h5")
+        link.write_bytes(path.read_bytes())
+        yield link
+
+
+def load_pt2(path: Path) -> Any:
+    """Only an archive of a graph and plain tensors. PyTorch would unpickle, or run, anything else in it."""
+    torch = require("torch", "torch", "A .pt2 model")
+    with _quietly("The .pt2 file cannot be read ({}): export it again with this version of PyTorch."):
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            tables = [json.loads(archive.read(name)) for name in names if name.endswith("_config.json")]
+        stored = [entry for table in tables for entry in table["config"].values()]
+        risky = [
+            name for name in names if any(word in name for word in ("aotinductor", "custom_obj", "opaque"))
+        ]
+        risky += [entry["path_name"] for entry in stored if entry["use_pickle"]]
+        if risky:
+            raise InputError(
+                f"{path} holds pickled objects or compiled code ({some(risky, 2)}), which are never opened: "
+                "load it in Python, and pass the program."
+            )
+        with mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"), path.open("rb") as file:
+            return torch.export.load(file)
+
+
+def _export(model: Any, examples: tuple[Any, ...], dynamic: Any, **names: Any) -> ir.Model:
+    """With a free batch size if the model allows one."""
+    torch = sys.modules["torch"]
+    require("onnxscript", "torch", "Converting a PyTorch or Keras model")
+    options = {"opset_version": _OPSET, "verbose": False, **names}
+    try:
+        exported = torch.onnx.export(model, examples, dynamic_shapes=dynamic, **options)
+    except torch.onnx.OnnxExporterError:
+        exported = torch.onnx.export(model, tuple(x[:1] for x in examples), **options)
+    for node in exported.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    exported.model.graph.metadata_props.clear()
+    return exported.model
+
+
+def _example(module: Any, shapes: Iterable[tuple[int, ...]]) -> Any:
+    torch, tried = sys.modules["torch"], {}
+    weight = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
+    for shape in shapes:
+        x = weight.new_zeros(2, *shape)
+        try:
+            with torch.no_grad():
+                module(x)
+        except Exception as error:  # the model's own code
+            tried[shape] = one_line(error, 120)
+            continue
+        return x
+    if not tried:
+        raise InputError("A PyTorch module does not say what it takes: give images, or the shape of one.")
+    raise InputError(
+        f"The module runs on none of the shapes {some(tried)} ({next(iter(tried.values()))}): "
+        "give its size, or pass torch.export.export(module, example_inputs)."
+    )
+
+
+def from_torch(model: Any, shapes: Iterable[tuple[int, ...]]) -> ir.Model:
+    """A module is tried on each of the `shapes` of one image. It is exported in eval mode, and left as it was."""
+    torch = sys.modules["torch"]
+    with _quietly("PyTorch cannot export the model as ONNX ({}): change that part, or export it yourself."):
+        if isinstance(model, torch.export.ExportedProgram):
+            return _export(model, (), None)
+        modes = {module: module.training for module in model.modules()}
+        try:
+            for module in modes:
+                module.training = False
+            return _export(model, (_example(model, shapes),), ({0: "batch"},))
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+def from_keras(model: Any, shapes: Iterable[tuple[int, ...]]) -> ir.Model:
+    keras = sys.modules["keras"]
+    with _quietly("Keras cannot export the model as ONNX ({}): change that part, or export it yourself."):
+        if keras.backend.backend() != "torch":
+            with tempfile.TemporaryDirectory() as folder:
+                model.export(Path(folder, "model.onnx").as_posix(), format="onnx", verbose=False)
+                return ir.load(Path(folder, "model.onnx"))
+        torch = sys.modules["torch"]
+
+        class Positional(torch.nn.Module):  # type: ignore[name-defined]
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = model
+
+            def forward(self, *inputs: Any) -> Any:
+                return self.model(inputs[0] if len(inputs) == 1 else list(inputs), training=False)
+
+        wrapped, declared = Positional(), getattr(model, "inputs", None) or []
+        if declared and all(None not in x.shape[1:] for x in declared):
+            examples = tuple(keras.ops.zeros((2, *x.shape[1:]), x.dtype) for x in declared)
+        else:
+            examples = (_example(wrapped, sorted(shapes, key=lambda shape: (len(shape) != 3, shape[-1]))),)
+        names = {"input_names": [x.name for x in declared] or None}
+        return _export(wrapped, examples, (tuple({0: "batch"} for _ in examples),), **names)
