@@ -142,13 +142,12 @@ def capture(
     examples, weights = [x.detach().clone() for x in examples], list[Tensor]()
     try:
         with torch.no_grad():
-            mode, exacting = ("real", False) if real else ("fake", True)
             trace = make_fx(
                 marked,
                 _decompositions(),
-                mode,
+                "real" if real else "fake",
                 _allow_non_fake_inputs=True,
-                _error_on_data_dependent_ops=exacting,
+                _error_on_data_dependent_ops=not real,
             )
             module = trace(*examples)
             if any(

@@ -79,8 +79,8 @@ class Bounds:
             labels = target.reshape(-1, 1).long()
             own = self._logits.quick_bounds()[0].reshape(len(like), -1).gather(1, labels)
             worst = (own - self.margins(labels)).reshape(self._logits.like.shape)
-            if self._squash:
-                worst = torch.vmap(lambda z: self._squash.function(z, *self._squash.arguments[1:]))(worst)
+            if squash := self._squash:
+                worst = torch.vmap(lambda z: squash.function(z, *squash.arguments[1:]))(worst)
             return worst.reshape(like.shape)
         if target.numel() != like.numel():  # a class for each pixel
             first = target.shape == (like.shape[0], *like.shape[2:])
@@ -172,15 +172,11 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 def _state(model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
-    """What a capture depends on: plain attributes by value, and tensors, modules and functions by identity."""
-    values, held = [], []
+    """What a capture depends on: plain attributes by value; tensors, modules and functions by identity."""
+    values, held = list[Any](), list[Any]()
     for module in model.modules():
-        parts = [module._parameters, module._buffers, module._modules]
-        held += [
-            item
-            for part in (*parts, module._forward_hooks, module._forward_pre_hooks)
-            for item in part.values()
-        ]
+        for part in ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"):
+            held += getattr(module, part).values()
         for name, item in vars(module).items():
             if isinstance(item, _PLAIN):
                 values.append(item)

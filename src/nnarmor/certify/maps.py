@@ -99,7 +99,7 @@ class Scale(_Direct):
         return self._sum(self._factors, xs)
 
     def absolute(self, *xs: Tensor) -> Tensor:
-        return self._sum([abs(factor) for factor in self._factors], xs)
+        return self._sum([f.abs() if isinstance(f, Tensor) else abs(f) for f in self._factors], xs)
 
     def transposed(self, rows: Tensor) -> Sequence[Tensor]:
         return [self._times(factor, rows) for factor in self._factors]

@@ -91,8 +91,8 @@ class Network:
         draws: Draws | None = None,
         rounding: bool = False,
     ) -> Domain:
-        inputs = pixels.reshape((1, *pixels.shape)), *(x[:, None] for x in others)
-        return self.program.bound(*inputs, draws=draws, rounding=rounding)[0]
+        image, rest = pixels.reshape((1, *pixels.shape)), (x[:, None] for x in others)
+        return self.program.bound(image, *rest, draws=draws, rounding=rounding)[0]
 
 
 def require_same(ours: np.ndarray, real: np.ndarray) -> None:

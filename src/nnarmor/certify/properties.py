@@ -71,7 +71,7 @@ class Property:
         return None
 
     def generators(self, x: Tensor) -> Tensor | None:
-        """Patterns that may be added or subtracted as a whole: (count, *x.shape), or without the batch axis."""
+        """Patterns that are added or subtracted whole: (count, *x.shape), or without the batch axis."""
         return None
 
     def __str__(self) -> str:
@@ -183,7 +183,7 @@ class Fourier(Property):
         count = (2 * self.rows + 1) * (2 * self.columns + 1)
         if 8 * count * x[0].numel() > sizes.ZONOTOPE_BYTES:
             raise InputError(
-                f"{count:,} waves are past the limit of {sizes.ZONOTOPE_BYTES:,} bytes: give lower frequencies."
+                f"{count:,} waves are past the limit of {sizes.ZONOTOPE_BYTES:,} bytes: give fewer."
             )
         pairs = torch.cartesian_prod(*(torch.arange(-n, n + 1) for n in (self.rows, self.columns)))
         n, m = pairs[count // 2 + 1 :].double().T[..., None, None]

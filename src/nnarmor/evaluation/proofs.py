@@ -53,7 +53,7 @@ class Verification(Result):
     _counterexamples: dict[str, np.ndarray] = field(repr=False)
 
     def counterexamples(self) -> dict[str, np.ndarray]:
-        """For each violated image: `x` as the model takes it, the label `y`, and `seed`, its row in the data."""
+        """For each violated image: `x` as the model takes it, the label `y`, and its row, `seed`."""
         return self._counterexamples
 
     def save(self, path: PathLike) -> None:

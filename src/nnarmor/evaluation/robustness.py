@@ -63,9 +63,10 @@ def verify_images(
             parts.append((batch.rows, found.labels, found.answers, found.holds, found.violated, found.method))
             file.write(found.counterexamples[found.violated].tobytes())
             for i in np.flatnonzero(found.method == "attack")[: _SHOWN - len(examples)]:
-                names = (subject.class_name(index) for index in (found.labels[i], found.fooled[i]))
-                pictures = subject.pixels.viewable(np.stack([batch.x[i], found.counterexamples[i]]))
-                examples.append(Counterexample(images.source.item_name(batch.rows[i]), *names, *pictures))  # type: ignore[call-arg]
+                label, answer = map(subject.class_name, (found.labels[i], found.fooled[i]))
+                clean, changed = subject.pixels.viewable(np.stack([batch.x[i], found.counterexamples[i]]))
+                item = images.source.item_name(batch.rows[i])
+                examples.append(Counterexample(item, label, answer, clean, changed))
         if not parts:
             raise InputError(
                 f"None of the chosen images of {images.source.name} can be read: check the files."
@@ -93,7 +94,7 @@ def verify_images(
         model=name,
         property=str(wanted),
         clipped=wanted.limits is not None,
-        domain=domain and domain_name(domain),
+        domain=domain_name(domain) if domain else None,
         timed_out=late,
         curve=_curve(verifier, images, few, wanted) if with_curve else [],
         seconds=time.monotonic() - start,

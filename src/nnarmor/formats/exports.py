@@ -143,7 +143,7 @@ def _example(module: Any, shapes: Iterable[tuple[int, ...]]) -> Any:
 
 
 def from_torch(model: Any, shapes: Iterable[tuple[int, ...]]) -> ir.Model:
-    """A module is tried on each of the `shapes` of one image. It is exported in eval mode, and left as it was."""
+    """A module is tried on each of the `shapes` of one image. It is exported in eval mode."""
     torch = sys.modules["torch"]
     with _quietly("PyTorch cannot export the model as ONNX ({}): change that part, or export it yourself."):
         if isinstance(model, torch.export.ExportedProgram):

@@ -128,7 +128,7 @@ class Linear(Domain):
                 total = total + dot(rows, high) + dot(rising, low - high)
                 earlier = [torch.addcmul(rows * top, rising, slope - top)]
             for parent, part in zip(node._parents, earlier, strict=True):
-                pending[parent] = pending[parent] + part if parent in pending else part  # type: ignore[index]
+                pending[parent] = pending[parent] + part if parent in pending else part
         return total
 
     def lowest(self, rows: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ class HybridZonotope(Domain):
     ) -> Self:
         intervals = Box.mapped(f, [value._intervals for value in values], offset, error)
         box = Box.mapped(f, [value._box for value in values], offset, error)
-        room = min(_room(value.like) for value in (box, *values))
+        room = min(_room(box.like), *(_room(value.like) for value in values))
         symbols = torch.cat([value._symbols for value in values]).unique()
         if len(symbols) > room:
             return cls.mapped(f, [value.decorrelate(room // len(values)) for value in values], offset, error)

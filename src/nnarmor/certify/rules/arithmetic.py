@@ -138,7 +138,7 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
         if isinstance(x, Domain) or isinstance(bound, Domain):
             x = x if bound is None else _extreme(sign, x, bound)
         elif bound is not None:
-            x = (torch.clamp_min if sign > 0 else torch.clamp_max)(torch.as_tensor(x), bound)  # type: ignore[operator]
+            x = (torch.clamp_min if sign > 0 else torch.clamp_max)(torch.as_tensor(x), bound)
     return x
 
 
@@ -189,7 +189,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Domain:
     """Each branch where the condition is sure, and the hull of both where it is not."""
     some, (condition, *branches) = aligned(condition, a, b)
     x, y = (v if isinstance(v, Domain) else v.clamp(-HUGE, HUGE) for v in branches)
-    low, high = ends(condition)  # type: ignore[arg-type]
+    low, high = ends(condition)
     first, second = low > 0.5, high < 0.5
     (x_low, x_high), (y_low, y_high) = ends(x), ends(y)
     hull = torch.minimum(x_low, y_low), torch.maximum(x_high, y_high)

@@ -89,7 +89,8 @@ RULES.update(
 
 
 def _max_pool(rank: int, x: Domain, *settings: Any) -> tuple[Domain]:
-    kernel, stride, padding, dilation, ceil = [*settings, *(None, [], [0], [1], False)[len(settings) :]]
+    defaults: list[Any] = [None, [], [0], [1], False]
+    kernel, stride, padding, dilation, ceil = list(settings) + defaults[len(settings) :]
     kernel, stride, padding, dilation = (
         list(one) * (rank // len(one)) for one in (kernel, stride or kernel, padding, dilation)
     )

@@ -129,9 +129,8 @@ class Problem:
             for outer, end in ((np.minimum, case.low), (np.maximum, case.high))
         )
         centre, half = (low + high) / 2, (high - low) / 2
-        for domain, steps in (
-            [(self._domain, 0)] if self._domain else [(Box, 0), (Linear, 0), (Linear, 5 * SLOPE_STEPS)]
-        ):
+        stages: list[tuple[type[Domain], int]] = [(Box, 0), (Linear, 0), (Linear, 5 * SLOPE_STEPS)]
+        for domain, steps in [(self._domain, 0)] if self._domain else stages:
             if self._slack(case, centre, half, domain, steps) > 0:
                 return domain_name(domain)
             if is_late() or self._restarts(case, centre, half):
