@@ -14,6 +14,7 @@ from nnarmor.cli import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+os.environ.update(KERAS_BACKEND="torch", OMP_NUM_THREADS="1")
 threadpool_limits(1)  # the tests run in two processes, on small matrices
 
 
@@ -63,3 +64,11 @@ def small(tmp_path_factory):
         setattr(made, name, folder / f"{name}.npz")
     nnarmor.harden(made.model, made.data, validation=made.validation, false_alarm=0.02).save(made.hardened)
     return made
+
+
+@pytest.fixture
+def keras():
+    import keras
+
+    keras.utils.set_random_seed(0)
+    return keras

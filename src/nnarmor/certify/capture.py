@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 from nnarmor.base.errors import InputError, one_line
 from nnarmor.certify.program import Program, Ref, Step
 from nnarmor.certify.rules import RULES
+from nnarmor.certify.rules.shapes import take
 from nnarmor.certify.rules.table import operator_name
 
 aten = torch.ops.aten
+torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
 
 _FURTHER = [aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten.linalg_vector_norm]
 _FURTHER += [aten._native_batch_norm_legit, aten._scaled_dot_product_flash_attention_for_cpu]
@@ -69,8 +71,15 @@ class _Markers(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _select_scatter(x: Tensor, source: Tensor, axis: int, index: int) -> Tensor:
+    """Under vmap, PyTorch gives the operator itself a wrong gradient."""
+    index %= x.shape[axis]
+    return aten.slice_scatter(x, source.unsqueeze(axis), axis, index, index + 1)
+
+
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     table = {**core_aten_decompositions(), **get_decompositions(_FURTHER)}
+    table[aten.select_scatter.default] = _select_scatter
     return {op: rewrite for op, rewrite in table.items() if operator_name(op) not in RULES}
 
 
@@ -96,6 +105,17 @@ def _without_mutation(
     return make_fx(pure, _decompositions(), "fake", _allow_non_fake_inputs=True)(*given), [*weights.values()]
 
 
+def _strided_positions(node: fx.Node) -> Tensor | None:
+    """What `as_strided` reads, as flat indices of its input; None if it reads memory beyond that."""
+    source, result = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    memory = torch.full((source.untyped_storage().nbytes() // source.element_size(),), -1)
+    written, read = (memory.as_strided(x.shape, x.stride(), x.storage_offset()) for x in (source, result))
+    if 0 in written.stride():
+        return None
+    written.copy_(torch.arange(source.numel()).reshape(source.shape))
+    return read.to(source.device, copy=True) if (read >= 0).all() else None
+
+
 def _program(module: fx.GraphModule, weights: Sequence[Tensor]) -> Program:
     names = [node.name for node in module.graph.find_nodes(op="placeholder")]
     inputs = names[: len(names) - len(weights)]
@@ -116,9 +136,13 @@ def _program(module: fx.GraphModule, weights: Sequence[Tensor]) -> Program:
             arguments, sources = (blank, *arguments[1:]), []
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             random[node.name] = name
-        value = node.meta.get("val")
+        value, function = node.meta.get("val"), node.target
         shape = tuple(value.shape) if isinstance(value, Tensor) else None
-        steps.append(Step(node.name, name, node.target, arguments, dict(options), tuple(sources), shape))
+        if name.startswith("bitwise_") and isinstance(value, Tensor) and value.dtype == torch.bool:
+            name = name.replace("bitwise", "logical")
+        if name == "as_strided" and (positions := _strided_positions(node)) is not None:
+            name, function, arguments, options = "take", take, (arguments[0], positions), {}
+        steps.append(Step(node.name, name, function, arguments, dict(options), tuple(sources), shape))
     [last] = module.graph.find_nodes(op="output")
     outputs = [same.get(node.name, node.name) for node in last.args[0]]
     program = Program(inputs, constants, steps, outputs).giving(outputs)

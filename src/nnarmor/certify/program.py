@@ -18,12 +18,23 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from nnarmor.base.errors import InputError
 from nnarmor.certify.domains.domain import ROUNDING, Domain, Exact
+from nnarmor.certify.maps import Scale
 from nnarmor.certify.rules import RULES, UnboundedError
 
 BATCH_NORM, DROPOUT = "nnarmor::batch_norm", "nnarmor::dropout"
 SQUASHES = ("_softmax", "_log_softmax", "sigmoid")
 _VIEWS = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "clone", "detach")
-_QUICK = {"convolution", "addmm", "mm", "relu", BATCH_NORM, DROPOUT, *_VIEWS}  # faster by rule than by vmap
+_QUICK = {
+    "convolution",
+    "addmm",
+    "mm",
+    "relu",
+    "copy",
+    BATCH_NORM,
+    DROPOUT,
+    *_VIEWS,
+}  # faster by rule than by vmap
+_FLOAT64_ERROR = 1e-10
 
 Draws = dict[str, Any]  # for one batch: each training BatchNorm's statistics, and each Dropout's mask
 
@@ -177,7 +188,10 @@ class Program:
             values = [_lifted(x, some) if x.like.is_floating_point() else x for x in values]
         token = ROUNDING.set(rounding)
         try:
-            return [_lifted(result, some) for result in self._walk(values, draws or {}, False, some)]
+            results = [_lifted(result, some) for result in self._walk(values, draws or {}, False, some)]
+            if rounding:  # operators that are exact in float32 leave no room for float64's own error
+                return [y.linear(Scale(y.shape, 1), error=y.like.new_tensor(_FLOAT64_ERROR)) for y in results]
+            return results
         finally:
             ROUNDING.reset(token)
 

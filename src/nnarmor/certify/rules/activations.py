@@ -10,8 +10,10 @@ from torch.nn import functional
 
 from nnarmor.certify.curves import RELU, Curve, Tabulated
 from nnarmor.certify.domains.domain import Domain
-from nnarmor.certify.rules.arithmetic import clamp, combined
+from nnarmor.certify.rules.arithmetic import clamp, combined, where
 from nnarmor.certify.rules.table import RULES, UnboundedError, register_rule
+
+_FAR_THRESHOLD = 15  # from here on, softplus's step is as small as rounding
 
 
 def _either_side(x: Tensor) -> list[Tensor]:
@@ -71,9 +73,7 @@ def softplus(x: Domain, beta: float = 1.0, threshold: float = 20.0) -> Domain:
         rising=True,
         convex=True,
     )
-    step = (
-        (beta * x.magnitude * math.copysign(1, beta) > threshold).to(x.like)
-        * math.exp(-threshold)
-        / abs(beta)
-    )
-    return combined((1, x.apply(curve)), error=step)
+    if threshold < _FAR_THRESHOLD:
+        return where(RULES["gt"](combined((beta, x)), threshold), x, x.apply(curve))
+    past = (abs(beta) * x.magnitude > threshold).to(x.like)
+    return combined((1, x.apply(curve)), error=past * math.exp(-threshold) / abs(beta))

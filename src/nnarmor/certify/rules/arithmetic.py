@@ -11,7 +11,7 @@ from torch import Tensor
 from nnarmor.certify.curves import RELU, Curve, Pair
 from nnarmor.certify.domains.domain import Domain
 from nnarmor.certify.maps import Scale
-from nnarmor.certify.rules.shapes import HUGE, expanded
+from nnarmor.certify.rules.shapes import HUGE, expanded, stored
 from nnarmor.certify.rules.table import RULES, UnboundedError, register_rule
 
 Operand = Domain | Tensor | float
@@ -25,7 +25,7 @@ def aligned(*operands: Operand) -> tuple[Domain, list[Any]]:
     some = next(x for x in found if isinstance(x, Domain))
     like = some.like
     return some, [
-        x if isinstance(x, Domain) else torch.as_tensor(x, dtype=like.dtype).to(like) for x in found
+        x if isinstance(x, Domain) else torch.as_tensor(stored(x), dtype=like.dtype).to(like) for x in found
     ]
 
 
@@ -165,11 +165,10 @@ def _not(x: Domain) -> Domain:
     return equal(x, 0.0)
 
 
-def _bitwise(rule: Callable[..., Domain], *operands: Operand) -> Domain:
-    for x in aligned(*operands)[1]:
-        if (ends(x)[0] < 0).any() or (ends(x)[1] > 1).any():
-            raise UnboundedError("on integers")
-    return rule(*operands)
+def _logical(pick: Callable[[Tensor, Tensor], Tensor], a: Operand, b: Operand) -> Domain:
+    some, operands = aligned(a, b)
+    truths = (ends(_not(_not(x)) if isinstance(x, Domain) else (x != 0).to(x)) for x in operands)
+    return some.between(*map(pick, *truths))
 
 
 RULES.update(
@@ -179,8 +178,8 @@ RULES.update(
     le=lambda a, b: _above(False, b, a),
     ne=lambda a, b: _not(equal(a, b)),
     logical_not=_not,
-    **{name: functools.partial(_bitwise, RULES["minimum"]) for name in ("logical_and", "bitwise_and")},
-    **{name: functools.partial(_bitwise, RULES["maximum"]) for name in ("logical_or", "bitwise_or")},
+    logical_and=functools.partial(_logical, torch.minimum),
+    logical_or=functools.partial(_logical, torch.maximum),
 )
 
 

@@ -16,6 +16,15 @@ from nnarmor.certify.rules.table import RULES, UnboundedError, register_rule
 HUGE = 1e38  # stands for an infinite filling, since zero times infinity would spoil every sum
 
 
+def stored(number: Any) -> Any:
+    """A Python number as the model holds it: a float32 model compares with, and clips to, its nearest."""
+    return (
+        float(torch.tensor(number, dtype=torch.float32))
+        if ROUNDING.get() and type(number) is float
+        else number
+    )
+
+
 def moved(function: Callable[..., Tensor], *arguments: Any, terms: int = 0, **options: Any) -> Domain:
     """`function` must be linear in its float tensors together. Constant ones become the offset."""
     leaves, tree = tree_flatten((arguments, options))
@@ -40,21 +49,26 @@ def expanded(x: Domain, shape: Sequence[int]) -> Domain:
     return moved(Tensor.expand, x, list(shape))
 
 
-def _fixed_indices(name: str, x: Any, *arguments: Any, **options: Any) -> Domain:
+def take(x: Tensor, positions: Tensor) -> Tensor:
+    return x.reshape(-1)[positions]
+
+
+def _fixed_indices(function: Callable[..., Tensor], x: Any, *arguments: Any, **options: Any) -> Domain:
     if any(isinstance(leaf, Domain) for leaf in tree_flatten((arguments, options))[0]):
         raise UnboundedError("with indices that depend on the input")
-    return moved(getattr(torch.ops.aten, name), x, *arguments, **options)
+    return moved(function, x, *arguments, **options)
 
 
 _MOVES = ["permute", "transpose", "t", "slice", "select", "expand", "repeat", "flip", "roll", "unfold"]
-_MOVES += ["index", "index_select", "gather", "embedding", "diagonal", "pixel_shuffle", "pixel_unshuffle"]
+_MOVES += ["index", "index_select", "gather", "diagonal", "pixel_shuffle", "pixel_unshuffle"]
 _MOVES += [f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)]
 _MOVES += [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
-RULES.update({name: functools.partial(_fixed_indices, name) for name in _MOVES})
+RULES.update({name: functools.partial(_fixed_indices, getattr(torch.ops.aten, name)) for name in _MOVES})
+RULES["take"] = functools.partial(_fixed_indices, take)
 RULES.update(
     {
         name: functools.partial(moved, getattr(torch.ops.aten, name))
-        for name in ("cat", "stack", "slice_scatter", "select_scatter")
+        for name in ("cat", "stack", "slice_scatter")
     }
 )
 
@@ -68,7 +82,7 @@ def _reshaping(name: str, x: Domain, *arguments: Any) -> Domain:
 RULES.update({n: functools.partial(_reshaping, n) for n in ("view", "_unsafe_view", "squeeze", "unsqueeze")})
 
 
-@register_rule("alias", "clone", "detach", "lift_fresh_copy", "contiguous")
+@register_rule("alias", "clone", "detach", "lift_fresh_copy")
 def same(x: Domain, **_: Any) -> Domain:
     return x
 
@@ -97,7 +111,7 @@ def copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
 @register_rule("constant_pad_nd")
 def pad(x: Domain, amounts: list[int], value: float = 0) -> Domain:
     f = LinearMap(lambda one: torch.constant_pad_nd(one, amounts), [x.shape], 0)
-    filling = max(-HUGE, min(value, HUGE))
+    filling = stored(max(-HUGE, min(value, HUGE)))
     return x.linear(
         f, offset=torch.constant_pad_nd(x.like.new_zeros(x.shape), amounts, filling) if value else None
     )
