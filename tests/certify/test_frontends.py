@@ -147,7 +147,7 @@ def keras_model(keras):
     layers, image = keras.layers, keras.Input((6, 6, 3))
     x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(4, 3, padding="same")(image)))
     x = layers.Add()([x, layers.DepthwiseConv2D(3, padding="same", activation="gelu")(x)])
-    x = layers.Concatenate()([layers.MaxPooling2D(3, 2, "same")(x), layers.AveragePooling2D()(x)])
+    x = layers.Concatenate()([layers.MaxPooling2D(3, 2, "same")(x), layers.AveragePooling2D(2)(x)])
     x = layers.Flatten()(layers.UpSampling2D()(layers.ZeroPadding2D()(x)))
     return keras.Model(image, layers.Dense(3, "softmax")(layers.Dropout(0.2)(x)))
 

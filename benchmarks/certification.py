@@ -1,0 +1,123 @@
+"""Certified training and verification: python benchmarks/certification.py PART [NAME...]
+
+defaults   `train` with no options: mnist:0.1, mnist:0.3, cifar10:0.007
+paper      PaRoT's three methods on its networks (MNIST, radius 0.1); NAME chooses among the six
+retrain    its re-training experiment
+step       the cost of one Box training step
+memory     the peak memory of `verify` on ConvBig
+vnncomp    the competition's instances, 30 s each
+"""
+
+import csv
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import numpy as np
+import torch
+from common import CACHE, DATA, heading, row, test_images
+from networks import SHAPES, network
+from torch.nn.functional import cross_entropy
+
+import nnarmor
+from nnarmor.certify import Ball, Box
+
+EPOCHS = int(os.environ.get("EPOCHS", 100))  # the paper's
+PAPER = {
+    "plain": {"method": "plain"},
+    "Box": {"method": "paper", "domain": "box"},
+    "HybridZonotope": {"method": "paper", "domain": "hybrid"},
+}
+
+
+def saved(name, dataset):
+    path = CACHE / f"{name}.{dataset}.onnx"
+    nnarmor.convert(network(name, dataset), shape=SHAPES[dataset]).save(path)
+    return path
+
+
+def errors(model, dataset, radius, **options):
+    found = nnarmor.verify(model, DATA / dataset / "test.npz", f"linf:{radius}", **options)
+    return [f"{100 * rate:.2f}" for rate in (found.error, found.attack_error, found.verified_error)]
+
+
+def defaults(*names):
+    heading("Defaults", ["data", "network", "epochs", "threads", "minutes", "error", "attack", "verified", "Box"])
+    for name in names or ("mnist:0.1", "mnist:0.3", "cifar10:0.007"):
+        dataset, radius = name.split(":")
+        kind, out = "ConvSmall" if dataset == "mnist" else "ConvMed", CACHE / f"{dataset}.{radius}.onnx"
+        trained = nnarmor.train(saved(kind, dataset), DATA / dataset / "train.npz", f"linf:{radius}")
+        trained.save(out)
+        took = trained.settings.epochs, torch.get_num_threads(), f"{trained.seconds / 60:.1f}"
+        row(name, kind, *took, *errors(out, dataset, radius), errors(out, dataset, radius, domain="box")[2])
+
+
+def by_paper(model, method, epochs, out):
+    nnarmor.train(model, DATA / "mnist/train.npz", "linf:0.1", epochs=epochs, **PAPER[method]).save(out)
+    return errors(out, "mnist", 0.1, domain="hybrid", samples=2000)
+
+
+def paper(*names):
+    heading(f"The paper's methods, {EPOCHS} epochs", ["network", "method", "error", "attack", "verified"])
+    for name in names or ("FFNN", "ConvSmall", "ConvMed", "Skip"):
+        model = saved(name, "mnist")
+        for method in PAPER:
+            row(name, method, *by_paper(model, method, EPOCHS, CACHE / "paper.onnx"))
+
+
+def retrain():
+    heading("Re-training ConvSmall", ["", "epochs", "error", "attack", "verified"])
+    plain = CACHE / "plain.onnx"
+    row("plain", 2 * EPOCHS, *by_paper(saved("ConvSmall", "mnist"), "plain", 2 * EPOCHS, plain))
+    row("then Box", EPOCHS, *by_paper(plain, "Box", EPOCHS, CACHE / "retrained.onnx"))
+
+
+def step():
+    heading("A Box step with the clean loss, batch 128", ["network", "data", "plain, ms", "plain steps"])
+    for name, dataset in (("ConvSmall", "mnist"), ("ConvMed", "cifar10"), ("ConvBig", "mnist")):
+        model, (x, y) = network(name, dataset), map(torch.from_numpy, test_images(dataset, slice(128)))
+        x, optimiser = (x.permute(0, 3, 1, 2) / 255).contiguous(), torch.optim.Adam(model.parameters(), 1e-5)
+        times = np.zeros((35, 2))
+        for turn, robust in np.ndindex(times.shape):
+            start, loss = time.perf_counter(), cross_entropy(model(x), y)
+            if robust:
+                loss = loss + 0.1 * cross_entropy(Ball(0.1).of(Box, x).transform(model).adversary(y), y)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            times[turn, robust] = time.perf_counter() - start
+        plain, bounded = times[5:].T
+        row(name, dataset, f"{1000 * np.median(plain):.1f}", f"{np.median(bounded / plain):.2f}")
+
+
+def memory():
+    heading("Peak memory of verify on ConvBig", ["domain", "images", "MB"])
+    model = saved("ConvBig", "cifar10")
+    np.save(CACHE / "unlabelled.npy", test_images("cifar10", slice(None))[0])  # so that each image is bounded
+    for domain, counts in {"box": (100, 1000), "hybrid": (100,), "zonotope": (2, 6), "linear": (2, 6)}.items():
+        for count in counts:
+            flags = ["--data", CACHE / "unlabelled.npy", "--property", "linf:0.002", "--domain", domain]
+            command = [sys.executable, "-m", "nnarmor", "verify", model, *flags, "--samples", str(count)]
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            row(domain, count, "failed" if status else round(usage.ru_maxrss / 1024))
+
+
+def vnncomp():
+    heading("VNN-COMP 2021", ["model", "property", "expected", "verdict", "seconds"])
+    folder, tally = DATA / "vnncomp", Counter()
+    with (folder / "instances.csv").open() as file:
+        for model, wanted, expected in list(csv.reader(file))[1:]:
+            found = nnarmor.verify(folder / model, vnnlib=folder / wanted, timeout=30)
+            tally["unknown" if found.verdict == "unknown" else "right" if found.verdict == expected else "wrong"] += 1
+            row(model, wanted, expected, found.verdict, f"{found.seconds:.1f}")
+    print(dict(tally))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (defaults, paper, retrain, step, memory, vnncomp)}
+    if len(sys.argv) < 2 or sys.argv[1] not in parts:
+        sys.exit(__doc__)
+    parts[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,22 @@
+"""The data that the examples share: scikit-learn's 8×8 digits, which need no download."""
+
+import argparse
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+_parser = argparse.ArgumentParser()
+_parser.add_argument("--epochs", type=int, default=40)
+EPOCHS = _parser.parse_args().epochs
+
+torch.manual_seed(0)
+_digits, _order = load_digits(), torch.randperm(1797)
+_x = torch.tensor(_digits.images[:, None] / 16, dtype=torch.float32)[_order]
+_y = torch.tensor(_digits.target)[_order]
+x_train, y_train, x_test, y_test = _x[:1500], _y[:1500], _x[1500:], _y[1500:]
+
+
+def network() -> nn.Module:
+    convolutions = nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 4, 2, 1), nn.ReLU()
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(256, 10))

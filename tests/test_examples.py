@@ -1,0 +1,34 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nnarmor
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize(
+    "name", ["pytorch_loop", "keras_fit", "custom_property", "retrain", "fourier", "traffic_lights"]
+)
+def test_each_example_certifies_most_images(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", [name, "--epochs", "6"])
+    monkeypatch.delitem(sys.modules, "digits", raising=False)
+    runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    printed = {key: float(value) for key, value in (line.split(": ") for line in capsys.readouterr().out.splitlines())}
+    assert printed["certified"] > max(0.5, printed.get("before", 0)), printed
+    assert printed.get("fooled", 1) > 0.1
+
+
+def test_tensorflow_models_come_in_through_tf2onnx(tmp_path):
+    if not (python := os.environ.get("NNARMOR_TENSORFLOW")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("NNARMOR_TENSORFLOW names no Python")
+    subprocess.run([python, EXAMPLES / "from_tensorflow.py"], cwd=tmp_path, check=True)
+    for name in ("saved_model", "checkpoint"):
+        found = nnarmor.verify(tmp_path / f"{name}.onnx", tmp_path / "tensorflow.npz", "linf:0.001")
+        assert found.error == 0 and found.verified_error < 0.3
