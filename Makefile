@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.core
 	$(BIN)/nnarmor demo -o demo
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2
+test: $(VENV)/.dev $(VENV)/.tensorflow
+	NNARMOR_TENSORFLOW=$(abspath $(VENV))/tensorflow/bin/python $(BIN)/pytest -q -n 2
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,4 +24,10 @@ $(VENV)/.core: pyproject.toml
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e ".[all,dev]"
+	touch $@
+
+# TensorFlow gets an environment of its own, as the manual advises.
+$(VENV)/.tensorflow: $(VENV)/.core
+	$(PYTHON) -m venv $(VENV)/tensorflow
+	$(VENV)/tensorflow/bin/pip install -q --no-compile tensorflow-cpu tf2onnx
 	touch $@

@@ -44,7 +44,9 @@ def errors(model, dataset, radius, **options):
 
 
 def defaults(*names):
-    heading("Defaults", ["data", "network", "epochs", "threads", "minutes", "error", "attack", "verified", "Box"])
+    heading(
+        "Defaults", ["data", "network", "epochs", "threads", "minutes", "error", "attack", "verified", "Box"]
+    )
     for name in names or ("mnist:0.1", "mnist:0.3", "cifar10:0.007"):
         dataset, radius = name.split(":")
         kind, out = "ConvSmall" if dataset == "mnist" else "ConvMed", CACHE / f"{dataset}.{radius}.onnx"
@@ -96,7 +98,12 @@ def memory():
     heading("Peak memory of verify on ConvBig", ["domain", "images", "MB"])
     model = saved("ConvBig", "cifar10")
     np.save(CACHE / "unlabelled.npy", test_images("cifar10", slice(None))[0])  # so that each image is bounded
-    for domain, counts in {"box": (100, 1000), "hybrid": (100,), "zonotope": (2, 6), "linear": (2, 6)}.items():
+    for domain, counts in {
+        "box": (100, 1000),
+        "hybrid": (100,),
+        "zonotope": (2, 6),
+        "linear": (2, 6),
+    }.items():
         for count in counts:
             flags = ["--data", CACHE / "unlabelled.npy", "--property", "linf:0.002", "--domain", domain]
             command = [sys.executable, "-m", "nnarmor", "verify", model, *flags, "--samples", str(count)]
@@ -111,7 +118,9 @@ def vnncomp():
     with (folder / "instances.csv").open() as file:
         for model, wanted, expected in list(csv.reader(file))[1:]:
             found = nnarmor.verify(folder / model, vnnlib=folder / wanted, timeout=30)
-            tally["unknown" if found.verdict == "unknown" else "right" if found.verdict == expected else "wrong"] += 1
+            tally[
+                "unknown" if found.verdict == "unknown" else "right" if found.verdict == expected else "wrong"
+            ] += 1
             row(model, wanted, expected, found.verdict, f"{found.seconds:.1f}")
     print(dict(tally))
 

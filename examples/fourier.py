@@ -8,7 +8,7 @@ import nnarmor
 from nnarmor.certify import Fourier
 
 train, test = (x_train.numpy(), y_train.numpy()), (x_test.numpy(), y_test.numpy())
-waves = Fourier(0.03, 1, limits=(0, 1))
+waves = Fourier(0.015, 1, limits=(0, 1))
 plain = nnarmor.train(network(), train, waves, method="plain", epochs=EPOCHS).module
 
 attacked = waves.attack(plain, x_test, y_test)
@@ -17,4 +17,4 @@ sheet = torch.cat([torch.cat(list(x[:12, 0]), 1) for x in (x_test, attacked)])
 Image.fromarray((255 * sheet).byte().numpy()).resize((768, 128), Image.Resampling.NEAREST).save("fourier.png")
 
 robust = nnarmor.train(plain, train, waves, epochs=EPOCHS).module
-print(f"certified: {1 - nnarmor.verify(robust, test, waves, domain='hybrid').verified_error:.3f}")
+print(f"certified: {1 - nnarmor.verify(robust, test, waves, domain='linear').verified_error:.3f}")

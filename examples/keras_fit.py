@@ -8,7 +8,11 @@ from nnarmor.certify import Ball, Box
 
 x_train, x_test = (x.permute(0, 2, 3, 1).numpy() for x in (x_train, x_test))
 keras.utils.set_random_seed(0)
-layers = [keras.layers.Conv2D(16, 3, activation="relu"), keras.layers.Flatten(), keras.layers.Dense(10, "softmax")]
+layers = [
+    keras.layers.Conv2D(16, 3, activation="relu"),
+    keras.layers.Flatten(),
+    keras.layers.Dense(10, "softmax"),
+]
 model = keras.Sequential([keras.Input((8, 8, 1)), *layers])
 
 

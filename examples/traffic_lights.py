@@ -38,7 +38,9 @@ class Detector(nn.Module):
 
 def loss(found, colour, place, present, colours, places):
     at_light = functional.cross_entropy(colour, colours, reduction="none") + (place - places).square().sum(1)
-    return 4 * functional.binary_cross_entropy_with_logits(found, present) + at_light[present[:, 0] > 0].mean()
+    return (
+        4 * functional.binary_cross_entropy_with_logits(found, present) + at_light[present[:, 0] > 0].mean()
+    )
 
 
 model, steps = Detector(), 20 * EPOCHS

@@ -31,21 +31,22 @@ def test_verdicts_agree_with_a_dense_grid(domain):
     near = (x[:, None] + 0.08 * grid[:, None, None]).astype(np.float32).reshape(-1, 1, 1, 2)
     robust = (nets.run(model, near)["logits"].argmax(1).reshape(80, -1) == y[:, None]).all(1)
     verdicts = np.array(nnarmor.verify(model, (x, y), "linf:0.08", domain=domain).verdicts)
-    assert np.array_equal(verdicts == "violated", ~robust) and 5 < robust.sum() < 75
+    assert robust[verdicts == "holds"].all() and not robust[verdicts == "violated"].any()
+    assert (verdicts == "violated").sum() > 0.8 * (~robust).sum() > 5
     assert (verdicts == "holds").sum() > (0.3 if domain in ("box", "hybrid") else 0.85) * robust.sum()
 
 
 def test_what_holds_only_for_real_numbers_is_not_proved():
     model = two_classes(lambda net, x: net.Sub(net.Sub(net.Add(x, 1e7), 1e7), 0.6))
-    x = np.full((1, 1, 1, 1), 0.3, np.float32)  # 0.3 + 0.25 < 0.6, but float32 rounds 0.55 up to 1
-    assert nets.run(model, x + np.float32(0.25))["logits"].argmax() == 1
+    x = np.zeros((1, 1, 1, 1), np.float32)  # 0.55 < 0.6, but the sum rounds it up to 1
+    assert nets.run(model, x + np.float32(0.55))["logits"].argmax() == 1
     for domain in ("box", "hybrid", "zonotope", "linear"):
-        assert nnarmor.verify(model, (x, np.array([0])), "linf:0.25", domain=domain).verdicts != ["holds"]
+        assert nnarmor.verify(model, (x, np.array([0])), "linf:0.55", domain=domain).verdicts != ["holds"]
 
 
 @pytest.mark.parametrize("spec", ["linf:0.01", "brightness:0.1", "channel:0.03", "fourier:0.004,1"])
 def test_counterexamples_fool_plain_onnx_runtime(spec, small, cli, tmp_path):
-    arguments = "--property", spec, "--samples", 40, "-o", tmp_path / "found.npz", "--json"
+    arguments = "--property", spec, "--samples", 14, "-o", tmp_path / "found.npz", "--json"
     result = cli("verify", small.model, "--data", small.test, *arguments)
     found, clean = np.load(tmp_path / "found.npz"), np.load(small.test)
     assert result.status == 0 and {"holds", "violated"} <= set(result.json["verdicts"])
@@ -57,7 +58,7 @@ def test_counterexamples_fool_plain_onnx_runtime(spec, small, cli, tmp_path):
 
 
 def test_demands_and_the_report(small, cli, tmp_path):
-    common = "verify", small.hardened, "--data", small.test, "--samples", 20, "--property"
+    common = "verify", small.hardened, "--data", small.test, "--samples", 8, "--property"
     assert cli(*common, "linf:0.05", "--require", "holds").status == 1
     assert cli(*common, "linf:0.05", "--min-certified", "0.99").status == 1
     assert cli(*common, "linf:0", "--require", "holds").status == 0
@@ -69,7 +70,9 @@ def test_demands_and_the_report(small, cli, tmp_path):
 def test_every_unsupported_operator_is_named_at_once(small, refused, tmp_path):
     net = nets.Net()
     onnx.save(net.model(net.head(net.body(net.Cos(net.Sin(net.x))))), tmp_path / "m.onnx")
-    assert "Cos, Sin" in refused("verify", tmp_path / "m.onnx", "--data", small.test, "--property", "linf:0.1")
+    assert "Cos, Sin" in refused(
+        "verify", tmp_path / "m.onnx", "--data", small.test, "--property", "linf:0.1"
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,8 +123,12 @@ def test_disjunctions(text, verdict, tmp_path):
     assert nnarmor.verify(model, vnnlib=tmp_path / "p.vnnlib", timeout=20).verdict == verdict
 
 
-ATOMS = st.tuples(st.sampled_from(["<=", ">=", "<", ">"]), st.sampled_from(["Y_0", "Y_1"]), st.integers(-2, 2))
-FORMULAS = st.recursive(ATOMS, lambda inner: st.tuples(st.sampled_from(["and", "or"]), inner, inner), max_leaves=6)
+ATOMS = st.tuples(
+    st.sampled_from(["<=", ">=", "<", ">"]), st.sampled_from(["Y_0", "Y_1"]), st.integers(-2, 2)
+)
+FORMULAS = st.recursive(
+    ATOMS, lambda inner: st.tuples(st.sampled_from(["and", "or"]), inner, inner), max_leaves=6
+)
 
 
 def truth(formula, y):

@@ -216,7 +216,11 @@ def _captured(model: Any, inputs: Sequence[Tensor], training: bool | None) -> _C
             trees.append(tree)
             return leaves
 
+        # Tracing runs a BatchNorm's count of batches for real.
+        counts = {b: b.clone() for b in (model.buffers() if cached else ()) if b.dtype == torch.int64}
         program = capture(flat, [x[:1] for x in inputs])
+        for buffer, count in counts.items():
+            buffer.copy_(count)
         if not (program.random or program.is_training):
             _check(call, program, inputs)
         squashes = [program.squash(name) for name in program.outputs]

@@ -9,6 +9,7 @@ METHODS = ("mtl-ibp", "paper", "plain")
 AUGMENTS = ("shift", "mirror")
 
 _IMAGES_SEEN = 3_000_000  # by default; small sets stop at `_MOST_EPOCHS`
+_IMAGES_ATTACKED = 2_000_000  # the same where each step also runs an attack, and so takes longer
 _MOST_EPOCHS = 200
 _WARM, _RAMP = 0.01, 0.35  # shares of the run: with no radius, and until the radius is whole
 
@@ -66,6 +67,7 @@ def choose_settings(
         robust_weight = 0.1 if paper else min(1, (epsilon / 0.1) ** 0.75)
     if train_radius is None:
         train_radius = epsilon if paper else epsilon + min(0.05, 5 * epsilon**2)
+    seen = _IMAGES_ATTACKED if not paper and robust_weight < 1 else _IMAGES_SEEN
     settings = Settings(
         property=property,
         train_radius=train_radius,
@@ -77,7 +79,7 @@ def choose_settings(
         batch_size=min(images, 256 if images > 30_000 else 128 if images > 4000 else 32)
         if batch_size is None
         else batch_size,
-        epochs=min(_MOST_EPOCHS, math.ceil(_IMAGES_SEEN / images)) if epochs is None else epochs,
+        epochs=min(_MOST_EPOCHS, math.ceil(seen / images)) if epochs is None else epochs,
         augment=tuple(name for name in AUGMENTS if name in augment),
         from_scratch=from_scratch,
         seed=seed,
