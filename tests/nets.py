@@ -167,3 +167,18 @@ def assert_hardened(model, hardened, clean, strange=None, tolerance=0.0, **other
     assert alarm.mean() < 0.12
     if strange is not None:
         assert run(hardened, strange, **others)["nnarmor_alarm"].mean() > 0.9
+
+
+def broken(array, index, bit, kind="flip"):
+    words = array.copy().reshape(-1).view(f"u{array.itemsize}")
+    word, mask = int(words[index]), 1 << bit
+    words[index] = {"flip": word ^ mask, "stuck-at-0": word & ~mask, "stuck-at-1": word | mask}[kind]
+    return words.view(array.dtype).reshape(array.shape)
+
+
+def with_weight(model, row):
+    model = onnx.load_from_string(model.SerializeToString())
+    [tensor] = [t for t in model.graph.initializer if t.name == row.tensor]
+    changed = broken(numpy_helper.to_array(tensor), row.index, row.bit, getattr(row, "kind", "flip"))
+    tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
+    return model

@@ -13,14 +13,17 @@ if TYPE_CHECKING:
     from nnarmor.api.demo import Demo, demo
     from nnarmor.api.evaluate import Evaluation, evaluate
     from nnarmor.api.harden import Hardened, harden
+    from nnarmor.api.inject import inject
     from nnarmor.api.run import Run, run
     from nnarmor.api.train import Trained, train
     from nnarmor.api.verify import verify
     from nnarmor.base.errors import InputError, NnarmorWarning
     from nnarmor.evaluation.proofs import Verdict, Verification
+    from nnarmor.faults.results import Campaign
     from nnarmor.graph.gradient import register_gradient
 
 __all__ = [
+    "Campaign",
     "Converted",
     "Demo",
     "Evaluation",
@@ -35,6 +38,7 @@ __all__ = [
     "demo",
     "evaluate",
     "harden",
+    "inject",
     "register_gradient",
     "run",
     "train",
@@ -42,6 +46,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "faults.results": ("Campaign",),
+    "api.inject": ("inject",),
     "api.convert": ("Converted", "convert"),
     "api.demo": ("Demo", "demo"),
     "api.evaluate": ("Evaluation", "evaluate"),

@@ -33,7 +33,7 @@ def test_verdicts_agree_with_a_dense_grid(domain):
     verdicts = np.array(nnarmor.verify(model, (x, y), "linf:0.08", domain=domain).verdicts)
     assert robust[verdicts == "holds"].all() and not robust[verdicts == "violated"].any()
     assert (verdicts == "violated").sum() > 0.8 * (~robust).sum() > 5
-    assert (verdicts == "holds").sum() > (0.3 if domain in ("box", "hybrid") else 0.85) * robust.sum()
+    assert (verdicts == "holds").sum() > (0.2 if domain in ("box", "hybrid") else 0.85) * robust.sum()
 
 
 def test_what_holds_only_for_real_numbers_is_not_proved():

@@ -37,9 +37,9 @@ def convert(
 
     `shape` is that of one image, without the batch axis. Only a `torch.nn.Module` needs it.
     """
-    loaded = load_model(model, [tuple(shape)] if shape else [])
+    loaded = load_model(model, [tuple(shape)] if shape else [], options.get("weights"))
     open_session(loaded, optimise=False)  # what ONNX Runtime cannot load is not written
-    if any(value is not None for value in options.values()):
+    if any(value is not None for name, value in options.items() if name != "weights"):
         Subject(loaded, **options).settings.store(loaded)
     inputs, outputs = (
         {walk.name_of(value): dimensions(value) for value in values}

@@ -13,13 +13,13 @@ from nnarmor.base.errors import InputError, warn
 from nnarmor.base.files import PathLike, check_writable
 from nnarmor.base.rates import Estimate
 from nnarmor.base.result import Result
-from nnarmor.formats.images import Feed, likely_shapes
+from nnarmor.formats.images import Feed
 from nnarmor.formats.models import ModelLike, file_bytes, fingerprint, load_model, save_model, serialize
 from nnarmor.formats.preprocessing import Pixels, ReadOptions
 from nnarmor.formats.sources import Data
 from nnarmor.runtime.diagnose import check_preprocessing
 from nnarmor.runtime.session import Session
-from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.subject import Subject, open_model
 from nnarmor.runtime.timing import Cost, compare_sessions
 from nnarmor.sanitizers.confirm import Comparison, confirm
 from nnarmor.sanitizers.fit import fit
@@ -162,7 +162,7 @@ def harden(
         raise InputError("Give either --data (with --validation, if you have it) or --profile.")
     if save_profile is not None:
         check_writable(save_profile)
-    loaded = load_model(model, likely_shapes(data, options.get("size")))
+    loaded = open_model(model, data, options)
     strip(loaded)
     if data is not None:
         original = Subject(loaded, data, **options)

@@ -13,11 +13,10 @@ from nnarmor.base.files import PathLike, check_writable, replacing
 from nnarmor.base.result import Result
 from nnarmor.evaluation.proofs import Verification
 from nnarmor.formats.exports import is_keras
-from nnarmor.formats.images import likely_shapes
-from nnarmor.formats.models import ModelLike, fingerprint, load_model, save_model
+from nnarmor.formats.models import ModelLike, fingerprint, save_model
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data
-from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.subject import Subject, open_model
 from nnarmor.sanitizers.insert import SanitizerRecord, strip
 
 if TYPE_CHECKING:
@@ -107,7 +106,7 @@ def train(
     path = None if checkpoint is None else check_writable(checkpoint)
     with team(device) as crew:
         source = own_copy(model)
-        loaded = load_model(model if source is None else source, likely_shapes(data, options.get("size")))
+        loaded = open_model(model if source is None else source, data, options)
         if SanitizerRecord.find(loaded):
             warn("The model's sanitizers are removed, since they fit its old weights: harden it again.")
         strip(loaded)

@@ -55,3 +55,13 @@ def replacing(path: PathLike, suffix: str | None = None) -> Iterator[Path]:
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="replace")
+
+
+def refuse_placeholder(path: Path) -> None:
+    """Name a file that stands where real content should be."""
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise InputError(f"{path} is empty: copy or download it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull.")

@@ -10,3 +10,6 @@ ZONOTOPE_BYTES = 2**28  # the generators of one value
 VNNLIB_BYTES = 2**28
 VNNLIB_DEPTH = 64  # nested brackets
 VNNLIB_CLAUSES = 100_000  # once every `or` is multiplied out
+DARKNET_BYTES = 2**22  # a .cfg
+DARKNET_LAYERS = 4096
+HELD_BYTES = 2**30  # the images that a campaign or a search keeps in memory

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nnarmor.base.errors import InputError, one_line
-from nnarmor.cli import convert, demo, evaluate, harden, run, train, verify
+from nnarmor.cli import convert, demo, evaluate, harden, inject, run, train, verify
 from nnarmor.cli.common import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +20,7 @@ for _command in (
     train.train,
     verify.verify,
     convert.convert,
+    inject.inject,
 ):
     app.command()(_command)
 

@@ -22,8 +22,14 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for all random choices.")]
 Model = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An ONNX, .pt2, .keras or .h5 file.", show_default=False)
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An ONNX, .pt2, .keras, .h5 or Darknet .cfg file.", show_default=False
+    ),
 ]
+Report = Annotated[Path | None, typer.Option(help="Write an HTML report.")]
+MinScore = Annotated[float, typer.Option(help="The least score of a detector's box.")]
+Overlap = Annotated[float, typer.Option(help="The IoU from which the weaker of two boxes is dropped.")]
 Clip = Annotated[bool, typer.Option(help="Hold perturbed images to the pixel range.")]
 
 _NUMBERS = {
@@ -46,7 +52,11 @@ _READ_FLAGS: dict[str, Any] = {
         str | None, typer.Option(metavar="stretch|letterbox|crop", help="[default: stretch]")
     ],
     "classes": Annotated[Path | None, typer.Option(help="A text file of class names, in label order.")],
-    "output": Annotated[str | None, typer.Option(help="The model's output that holds the class scores.")],
+    "output": Annotated[str | None, typer.Option(help="The model's output that holds its answer.")],
+    "task": Annotated[
+        str | None, typer.Option(metavar="classify|detect|segment|values", help="[default: by the outputs]")
+    ],
+    "weights": Annotated[Path | None, typer.Option(help="A Darknet model's weights. [default: beside it]")],
 }
 
 
@@ -129,3 +139,13 @@ def table(rows: Iterable[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def columns(titled: dict[str, list[str]]) -> None:
+    """A table without the columns that are empty."""
+    table(zip(*([title, *cells] for title, cells in titled.items() if set(cells) != {"-"}), strict=True))
+
+
+def wrote(*paths: object) -> None:
+    for path in filter(None, paths):
+        say(f"wrote {path}")

@@ -23,9 +23,7 @@ def print_evaluation(e: "Evaluation", camera: bool = True) -> None:
         "attack won": [show(one.attack_success) for one in sets],
         "wrong answers with no alarm": [show(one.silent) for one in sets],
     }
-    common.table(
-        zip(*([title, *cells] for title, cells in columns.items() if set(cells) != {"-"}), strict=True)
-    )
+    common.columns(columns)
     for cost in e.cost:
         say(f"time: {common.show_cost(cost)}")
     say(f"size: {megabytes(e.bytes)}, beside {megabytes(e.plain_bytes)}. Brackets hold 95% intervals.")

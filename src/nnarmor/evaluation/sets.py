@@ -42,10 +42,10 @@ def camera_sets(
     subject, rng = judge.subject, np.random.default_rng(seed)
     tallies = {(fault, severity): Tally(judge, images) for fault in FAULTS for severity in SEVERITIES}
     for batch in images.batches(rows, "Camera faults on"):
-        pixels = pixels_of(subject, batch.x)
+        pixels, expected = pixels_of(subject, batch.x), None if subject.classifier else judge.answers(batch)
         for (fault, severity), tally in tallies.items():
             x = subject.pixels.to_input(apply_fault(fault, pixels, severity, rng))
-            tally.add(Batch(batch.rows, x, {**batch.feed, subject.image.name: x}))
+            tally.add(Batch(batch.rows, x, {**batch.feed, subject.image.name: x}), expected=expected)
     return [
         replace(tally.result(f"{fault}:{severity}", "camera", clean), fault=fault, severity=severity)
         for (fault, severity), tally in tallies.items()

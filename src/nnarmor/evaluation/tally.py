@@ -1,6 +1,7 @@
 """What a hardened model does on one set of images."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from nnarmor.base.rates import Estimate, rate
 from nnarmor.evaluation.metrics import auroc
 from nnarmor.formats.images import Batch, Images
 from nnarmor.runtime.subject import ALARM, SCORE, Subject
+from nnarmor.runtime.tasks.task import Criteria
 
 _EXAMPLES = 6  # of each kind, for the report
 
@@ -23,7 +25,10 @@ class Example:
 
 @dataclass(frozen=True)
 class SetResult:
-    """`wrong` and `silent` need labels: `silent` is the share of wrong answers that raised no alarm."""
+    """`wrong` and `silent` need labels, or clean answers to compare with.
+
+    `silent` is the share of wrong answers that raised no alarm.
+    """
 
     name: str
     kind: str  # clean, anomalies, attack or camera
@@ -44,9 +49,10 @@ class Judge:
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self.session = subject.session(
-            [ALARM, SCORE, *([subject.classifier.logits] if subject.classifier else [])]
-        )
+        self.session = subject.session([ALARM, SCORE, *subject.task.values])
+
+    def answers(self, batch: Batch) -> Any:
+        return self.subject.task.read(self.session.run(batch.feed), Criteria())
 
 
 class Tally:
@@ -58,16 +64,18 @@ class Tally:
         self._examples: list[Example] = []
         self._alarms = self._labelled = self._wrong = self._silent = 0
 
-    def add(self, batch: Batch, fooled: bool = False) -> None:
-        """`fooled`: every answer is known to be wrong, labels or not."""
+    def add(self, batch: Batch, fooled: bool = False, expected: Any = None) -> None:
+        """`fooled`: every answer is known to be wrong. `expected`: answers that stand in for labels."""
         if not len(batch.rows):
             return
         subject, outputs = self._judge.subject, self._judge.session.run(batch.feed)
         alarms, scores = outputs[ALARM], outputs[SCORE]
-        answers = subject.classifier.answers(outputs) if subject.classifier else None
+        answers = subject.task.read(outputs, Criteria())
         labels = np.full(len(alarms), -1) if self._images.labels is None else self._images.labels[batch.rows]
         known = (labels >= 0) | fooled
-        wrong = known & ((answers != labels) | fooled)
+        wrong = known & ((answers != labels) | fooled) if known.any() else known
+        if expected is not None and len(expected) == len(answers) == len(alarms):
+            known, wrong = np.ones_like(known), subject.task.compare(expected, answers, Criteria()).failed
         self._scores.append(scores)
         self._alarms += int(alarms.sum())
         self._labelled += int(known.sum())
@@ -80,7 +88,10 @@ class Tally:
                     self._images.source.item_name(batch.rows[i]),
                     subject.pixels.viewable(batch.x[i : i + 1])[0],
                 )
-                answer = None if answers is None else subject.class_name(answers[i])
+                answer = None
+                if subject.task.name != "values":
+                    answer = subject.task.describe(answers[i], subject.class_name)
+                    picture = subject.task.draw(picture, answers[i], subject.class_name)
                 step = -(-max(picture.shape) // 256)
                 self._examples.append(
                     Example(name, picture[::step, ::step].copy(), answer, float(scores[i]), alarm)

@@ -10,8 +10,7 @@ import numpy as np
 
 from nnarmor.base import limits
 from nnarmor.base.errors import InputError, one_line
-from nnarmor.base.files import PathLike, existing, replacing
-from nnarmor.formats.models import refuse_placeholder
+from nnarmor.base.files import PathLike, existing, refuse_placeholder, replacing
 from nnarmor.formats.stored import Stored
 
 S = TypeVar("S", bound=Stored)

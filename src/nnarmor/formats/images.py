@@ -1,6 +1,7 @@
 """A stream of batches, ready for a model."""
 
 import copy
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from nnarmor.base import limits
 from nnarmor.base.errors import InputError, some, warn
 from nnarmor.base.progress import progress
 from nnarmor.formats import pictures
@@ -32,6 +34,14 @@ def is_per_image(value: ir.Value, batch: int | None) -> bool:
     """Whether an input has a batch axis, given the fixed batch size of the image input, if any."""
     dims = dimensions(value)
     return dims is None or (bool(dims) and dims[0] in (None, batch))
+
+
+def feed_digest(feed: Feed) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(feed.items()):
+        digest.update(repr((name, array.shape)).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def blank(value: ir.Value, count: int, batch: int | None) -> np.ndarray:
@@ -162,6 +172,26 @@ class Images:
     def spread(self, count: int, seed: int = 0) -> np.ndarray:
         """At most `count` rows, drawn from the whole source, since folders are sorted by class."""
         return np.sort(np.random.default_rng(seed).choice(len(self), min(count, len(self)), replace=False))
+
+    def held(self, samples: int | None, seed: int) -> Batch:
+        """All images, or a random few, in memory as one batch."""
+        if samples is not None and samples < 1:
+            raise InputError(f"--samples is {samples}: give at least 1.")
+        rows, image = self.spread(samples or len(self), seed), self.pixels.image
+        most = limits.HELD_BYTES // (
+            image.channels * math.prod(self.pixels.size or ()) * image.dtype.itemsize
+        )
+        if len(rows) > most:
+            raise InputError(
+                f"{len(rows):,} images are past what is held in memory: give --samples {most} or fewer."
+            )
+        if not (batches := list(self.batches(rows))):
+            raise InputError(f"None of the chosen images of {self.source.name} can be read: check the files.")
+        own = [image.name, *(walk.name_of(v) for v in self._others if is_per_image(v, self._fixed_batch))]
+        feed = batches[0].feed | {
+            name: np.concatenate([batch.feed[name] for batch in batches]) for name in own
+        }
+        return Batch(np.concatenate([batch.rows for batch in batches]), feed[image.name], feed)
 
     def batches(
         self, rows: np.ndarray | None = None, label: str = "Reading", logged: bool = False

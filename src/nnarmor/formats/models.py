@@ -15,23 +15,13 @@ from onnx_ir.passes.common import InlinePass
 
 from nnarmor.base import limits
 from nnarmor.base.errors import InputError, one_line
-from nnarmor.base.files import PathLike, existing, replacing
-from nnarmor.formats import exports
+from nnarmor.base.files import PathLike, existing, refuse_placeholder, replacing
+from nnarmor.formats import darknet, exports
 
 ModelLike = PathLike | onnx.ModelProto | ir.Model | Any  # or a PyTorch or Keras model
 
 ONE_FILE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GiB; this leaves room for the graph and our checks
 _SMALL_TENSOR_BYTES = 1024  # shapes and axes: shape inference must find them in the graph itself
-
-
-def refuse_placeholder(path: Path) -> None:
-    """Name a file that stands where real content should be."""
-    with path.open("rb") as file:
-        head = file.read(64)
-    if not head:
-        raise InputError(f"{path} is empty: copy or download it again.")
-    if head.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull.")
 
 
 def _refuse_other_formats(path: Path) -> None:
@@ -52,7 +42,9 @@ def _refuse_other_formats(path: Path) -> None:
         )
 
 
-def _read(path: Path, shapes: Iterable[tuple[int, ...]]) -> ir.Model:
+def _read(path: Path, shapes: Iterable[tuple[int, ...]], weights: PathLike | None) -> ir.Model:
+    if weights is not None or path.suffix.lower() in darknet.SUFFIXES:
+        return darknet.read_darknet(path, weights)
     if (path / "saved_model.pb").exists() or path.suffix in (".pb", ".meta", ".index", ".ckpt"):
         raise InputError(f"{path} is a TensorFlow model: convert it with python -m tf2onnx.convert.")
     if path.is_dir():
@@ -131,17 +123,19 @@ def model_name(source: ModelLike) -> str:
     return Path(source).name if isinstance(source, str | os.PathLike) else "model"
 
 
-def load_model(source: ModelLike, shapes: Iterable[tuple[int, ...]] = ()) -> ir.Model:
+def load_model(
+    source: ModelLike, shapes: Iterable[tuple[int, ...]] = (), weights: PathLike | None = None
+) -> ir.Model:
     """A private copy of the model as ONNX, with its functions inlined and its nodes in order.
 
-    A model that declares no input is tried on each of the `shapes` of one image.
+    A model that declares no input is tried on each of the `shapes` of one image. `weights` are Darknet's.
     """
     if isinstance(source, onnx.ModelProto):
         model, label = ir.serde.deserialize_model(source), "The model"
     elif isinstance(source, ir.Model):
         model, label = source.clone(), "The model"
     elif isinstance(source, str | os.PathLike):
-        model, label = _read(existing(source, "model"), shapes), os.fspath(source)
+        model, label = _read(existing(source, "model"), shapes, weights), os.fspath(source)
     elif exports.is_keras(source):
         model, label = exports.from_keras(source, shapes), "The model"
     elif exports.is_torch(source):

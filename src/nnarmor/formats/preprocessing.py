@@ -28,6 +28,8 @@ class ReadOptions(TypedDict, total=False):
     float_range: Sequence[float] | None
     classes: PathLike | Sequence[str] | None
     output: str | None
+    task: str | None
+    weights: PathLike | None
 
 
 class Preprocessing(Stored):
@@ -44,6 +46,7 @@ class Preprocessing(Stored):
     float_range: tuple[float, float] | None = None
     classes: tuple[str, ...] | None = None
     output: str | None = None
+    task: str | None = None
 
     def updated(self, **changes: Any) -> "Preprocessing":
         given = {name: value for name, value in changes.items() if value is not None}

@@ -12,11 +12,10 @@ import numpy as np
 from PIL import Image
 
 from nnarmor.base.errors import InputError, some, warn
-from nnarmor.base.files import PathLike, existing
+from nnarmor.base.files import PathLike, existing, refuse_placeholder
 from nnarmor.formats import pictures
 from nnarmor.formats.arrays import Array, MemoryArray, open_arrays
 from nnarmor.formats.image_input import ImageInput
-from nnarmor.formats.models import refuse_placeholder
 from nnarmor.formats.tables import read_image_list
 
 Data = PathLike | np.ndarray | Image.Image | Sequence[Any] | Mapping[str, Any]

@@ -12,8 +12,7 @@ import numpy as np
 
 from nnarmor.base import limits
 from nnarmor.base.errors import InputError
-from nnarmor.base.files import PathLike, existing
-from nnarmor.formats.models import refuse_placeholder
+from nnarmor.base.files import PathLike, existing, refuse_placeholder
 from nnarmor.formats.tables import read_text
 
 Tree = str | list["Tree"]

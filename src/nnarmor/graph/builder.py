@@ -36,8 +36,8 @@ class Builder:
     def owns(self, node: ir.Node) -> bool:
         return (node.name or "").startswith(self.prefix)
 
-    def constant(self, array: Any, dtype: Any = np.float32) -> ir.Value:
-        name = self._name("constant")
+    def constant(self, array: Any, dtype: Any = np.float32, name: str | None = None) -> ir.Value:
+        name = name or self._name("constant")
         tensor = ir.tensor(np.array(array, dtype, order="C"), name=name)
         if self.model.ir_version < 4:  # there, an initializer would have to be an input too
             return self.op("Constant", value=tensor)
@@ -77,7 +77,7 @@ class Builder:
     def output(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[Any] | None) -> None:
         """Give a new value its public name. An inner value that has that name gets another."""
         for graph in (self.graph, *self.graph.subgraphs()):
-            if clash := walk.values_by_name(graph).get(name):
+            if (clash := walk.values_by_name(graph).get(name)) and clash is not value:
                 clash.name = free_prefix(self.graph, "renamed") + name
         value.name, value.dtype, value.shape = name, dtype, None if shape is None else ir.Shape(shape)
         self.graph.outputs.append(value)

@@ -32,6 +32,9 @@ class Fact:
         """Whether one image's part of the value can be told from another's."""
         return self.batch == 1 or (self.axis is not None and self.shape[self.axis] == self.batch)
 
+    def narrowed(self, channels: int) -> "Fact":
+        return replace(self, shape=(self.shape[0], channels, *self.shape[2:]))
+
     @property
     def pattern(self) -> list[int]:
         """The shape for a Reshape that must work with any batch."""

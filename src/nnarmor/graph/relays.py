@@ -27,17 +27,13 @@ def add_relays(b: Builder, facts: Facts) -> None:
         if not (source and signed and ours and len(theirs) == len(codes.uses()) == 1):
             continue
         copy = b.node("Max", value)  # of one input: an identity that no optimiser removes
-        again = b.node("QuantizeLinear", copy.outputs[0], *source.inputs[1:], **_settings(source))
-        back = b.node("DequantizeLinear", again.outputs[0], *node.inputs[1:], **_settings(node))
+        again = b.node("QuantizeLinear", copy.outputs[0], *source.inputs[1:], **walk.settings(source))
+        back = b.node("DequantizeLinear", again.outputs[0], *node.inputs[1:], **walk.settings(node))
         b.graph.remove([copy, again, back])
         b.graph.insert_after(node, [copy, again, back])
         for uses, twin in ((ours, copy), (theirs, back)):
             for reader, index in uses:
                 reader.replace_input_with(index, twin.outputs[0])
-
-
-def _settings(node: ir.Node) -> dict:
-    return {name: attr.value for name, attr in node.attributes.items()}
 
 
 def remove_relays(graph: ir.Graph, prefix: str) -> None:

@@ -25,6 +25,10 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
+def settings(node: ir.Node) -> dict[str, Any]:
+    return {name: attr.value for name, attr in node.attributes.items()}
+
+
 def operand(node: ir.Node, index: int) -> ir.Value:
     value = node.inputs[index]
     assert value is not None
@@ -73,8 +77,10 @@ def downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value], shapes: bo
     return reached
 
 
-def keep_only(graph: ir.Graph, outputs: Iterable[ir.Value]) -> None:
+def keep_only(graph: ir.Graph, outputs: Iterable[ir.Value], sort: bool = False) -> None:
     """Make these the graph's outputs, and drop the nodes and weights that they do not need."""
+    if sort:
+        graph.sort()
     outputs = list(outputs)
     graph.outputs.clear()
     graph.outputs.extend(outputs)

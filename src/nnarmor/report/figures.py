@@ -16,6 +16,7 @@ from nnarmor.base.text import printable
 from nnarmor.evaluation.metrics import roc
 from nnarmor.evaluation.proofs import CurvePoint
 from nnarmor.evaluation.tally import SetResult
+from nnarmor.faults.results import LayerResult
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 STYLE = {
@@ -100,4 +101,33 @@ def accuracy_curves(points: Sequence[CurvePoint]) -> str:
     _legend(axes, ["no counterexample found", "certified"])
     axes.set(xlabel="radius", ylabel="images", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    return finish(axes)
+
+
+def layer_axes(names: Sequence[str]) -> Axes:
+    """A row for each layer, the first on top."""
+    axes = new_axes(6.4, 0.8 + 0.19 * len(names))
+    axes.set_yticks(range(len(names)), [printable(name)[-32:] for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    return axes
+
+
+def sensitivity(layers: Sequence[LayerResult]) -> str:
+    axes, rates = layer_axes([layer.name for layer in layers]), [layer.failure for layer in layers]
+    value, low, high = np.array([(r.value, r.low, r.high) if r else (0, 0, 1) for r in rates]).T
+    axes.barh(range(len(layers)), value, xerr=np.abs([value - low, high - value]), color=_COLOURS[1])
+    axes.set(xlabel="faults that change the answer")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return finish(axes)
+
+
+def bit_map(layers: Sequence[LayerResult]) -> str:
+    axes = layer_axes([layer.name for layer in layers])
+    bits = sorted({one.bit for layer in layers for one in layer.bits}, reverse=True)
+    rates = [{one.bit: one.failure.value for one in layer.bits if one.failure} for layer in layers]
+    cells = np.array([[row.get(bit, np.nan) for bit in bits] for row in rates])
+    image = axes.imshow(cells, "Oranges", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    axes.set_xticks(range(len(bits)), [str(bit) for bit in bits], fontsize=9 if len(bits) < 20 else 6)
+    axes.set(xlabel="bit", facecolor="#c8ced4")
+    axes.figure.colorbar(image, format=PercentFormatter(1), label="failures")
     return finish(axes)

@@ -13,7 +13,11 @@ from nnarmor.base.result import Result
 from nnarmor.evaluation.tally import SetResult
 from nnarmor.report import figures
 
-_TITLES = {"evaluation": "Sanitizer report", "verification": "Robustness report"}
+_TITLES = {
+    "evaluation": "Sanitizer report",
+    "verification": "Robustness report",
+    "campaign": "Fault campaign",
+}
 
 
 def _by_fault(sets: Sequence[SetResult]) -> dict[str, list[SetResult]]:

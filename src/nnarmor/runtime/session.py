@@ -64,6 +64,7 @@ class Session:
             values = walk.values_by_name(model.graph)
             walk.keep_only(model.graph, [values[name] for name in dict.fromkeys(outputs)])
         self.batch, self.raw = batch, open_session(model, threads, optimise)
+        self.inputs = [value.name for value in self.raw.get_inputs()]
         self.outputs = [output.name for output in self.raw.get_outputs()]
         self._per_image = [walk.name_of(v) for v in walk.fed_inputs(model.graph) if is_per_image(v, batch)]
 
@@ -83,10 +84,11 @@ class Session:
         """The inputs for some of a batch's images."""
         return {name: array[rows] if name in self._per_image else array for name, array in feed.items()}
 
-    def pieces(self, feed: Feed, size: int) -> list[Feed]:
+    def pieces(self, feed: Feed, size: int, most: int | None = None) -> list[Feed]:
         """Feeds of exactly `size` images. The last is filled up by repeating the last image."""
         count = self.count(feed)
-        return [self.take(feed, np.arange(i, i + size).clip(max=count - 1)) for i in range(0, count, size)]
+        starts = range(0, count, size)[:most]
+        return [self.take(feed, np.arange(i, i + size).clip(max=count - 1)) for i in starts]
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
         if self.batch is None or (count := self.count(feed)) == self.batch:

@@ -18,9 +18,10 @@ from nnarmor.formats.sources import Data, Part, open_source
 from nnarmor.formats.tables import read_classes
 from nnarmor.graph import walk
 from nnarmor.graph.layers import Layer, find_layers
-from nnarmor.runtime.answers import Classifier, find_classifier
 from nnarmor.runtime.probe import probe
 from nnarmor.runtime.session import Session, open_session
+from nnarmor.runtime.tasks import find_task
+from nnarmor.runtime.tasks.classify import Classifier
 
 ALARM, SCORE, FAULT = "nnarmor_alarm", "nnarmor_score", "nnarmor_fault"
 
@@ -43,7 +44,7 @@ class Subject:
         if unknown := options.keys() - ReadOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         self.model, self.image = model, find_image_input(model.graph)
-        classes = options.pop("classes", None)
+        classes, _ = options.pop("classes", None), options.pop("weights", None)
         settings = (settings or Preprocessing.find(model) or Preprocessing()).updated(**options)
         if not (self.image.size or settings.size):
             if data is None:
@@ -60,7 +61,15 @@ class Subject:
         except InputError:
             open_session(model, optimise=False)  # if the model itself is at fault, say so in its own terms
             raise
-        self.classifier = find_classifier(self.outputs, self.facts, settings.output)
+        self.task = find_task(
+            self.outputs,
+            self.facts,
+            self.pixels.size or (1, 1),
+            settings.task,
+            settings.output,
+            lambda names: self.session(names, threads=1).run(self.noise(self.batch or 1)),
+        )
+        self.classifier = self.task if isinstance(self.task, Classifier) else None
         if classes is not None:
             self._name_classes(classes)
 
@@ -75,14 +84,22 @@ class Subject:
 
     @property
     def hardened(self) -> bool:
-        return {ALARM, SCORE} <= {value.name for value in self.model.graph.outputs}
+        return {ALARM, SCORE} <= set(self.output_names)
+
+    @property
+    def protected(self) -> bool:
+        return FAULT in self.output_names
+
+    @property
+    def output_names(self) -> list[str]:
+        return [walk.name_of(value) for value in self.model.graph.outputs]
 
     def is_per_image(self, value: ir.Value) -> bool:
         return is_per_image(value, self.batch)
 
     def class_name(self, index: int) -> str:
         names = self.settings.classes or ()
-        return names[index] if index < len(names) else str(index)
+        return names[index] if 0 <= index < len(names) else str(index)
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -151,5 +168,9 @@ class Subject:
         return self.constants([name])[name] if tensor is None else tensor.numpy()
 
 
-def open_subject(model: ModelLike, data: Data, **options: Unpack[ReadOptions]) -> Subject:
-    return Subject(load_model(model, likely_shapes(data, options.get("size"))), data, **options)
+def open_model(model: ModelLike, data: Data | None, options: ReadOptions) -> ir.Model:
+    return load_model(model, likely_shapes(data, options.get("size")), options.get("weights"))
+
+
+def open_subject(model: ModelLike, data: Data | None, **options: Unpack[ReadOptions]) -> Subject:
+    return Subject(open_model(model, data, options), data, **options)

@@ -22,7 +22,7 @@ class Cost:
     seconds: float
 
 
-def _seconds(run: Callable[[], object], repeats: int = 1) -> float:
+def seconds_of(run: Callable[[], object], repeats: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         run()
@@ -31,12 +31,12 @@ def _seconds(run: Callable[[], object], repeats: int = 1) -> float:
 
 def compare(plain: Callable[[], object], other: Callable[[], object], batch: int, seconds: float) -> Cost:
     plain(), other()
-    repeats = max(1, round(0.01 / _seconds(plain)))  # turns long enough for each to warm its caches
+    repeats = max(1, round(0.01 / seconds_of(plain)))  # turns long enough for each to warm its caches
     pairs: list[tuple[float, float]] = []
     end = time.perf_counter() + seconds
     while len(pairs) < _LEAST_PAIRS or time.perf_counter() < end:
         order = (plain, other) if len(pairs) % 2 else (other, plain)
-        taken = {run: _seconds(run, repeats) for run in order}
+        taken = {run: seconds_of(run, repeats) for run in order}
         pairs.append((taken[plain], taken[other]))
     base, timed = np.array(pairs).T
     ratios = np.sort(timed / base)

@@ -18,6 +18,7 @@ from nnarmor.formats.images import Feed, Images
 from nnarmor.formats.models import external_folder, load_model
 from nnarmor.graph import walk
 from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.tasks.task import Criteria
 
 _IMAGES = 512
 _OPSET = 13  # the first with a scale for each channel
@@ -55,6 +56,23 @@ def _prepared(model: ir.Model) -> onnx.ModelProto:
     return proto if walk.opset(model) >= _OPSET else onnx.version_converter.convert_version(proto, _OPSET)
 
 
+def _decoding(subject: Subject, graph: onnx.GraphProto) -> list[str]:
+    """A detector's last layers and all behind them. Pixels and probabilities cannot share one 8-bit scale."""
+    if subject.task.name != "detect":
+        return []
+    own, values = subject.model.graph, walk.values_by_name(subject.model.graph)
+    # YOLOv8 takes an expectation over box sides with a fixed convolution of one filter.
+    learned = [layer for layer in subject.layers if subject.facts[layer.output].shape[1] > 1]
+    body = {
+        v.name
+        for node in walk.upstream(own, [values[layer.input] for layer in learned])
+        for v in node.outputs
+    }
+    for number, node in enumerate(graph.node):
+        node.name = node.name or f"nnarmor/unnamed{number}"
+    return [node.name for node in graph.node if node.output[0] in values.keys() - body]
+
+
 def check_quantisable(subject: Subject) -> None:
     if any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in subject.model.graph):
         raise InputError("The model is already quantised: drop --int8.")
@@ -79,12 +97,15 @@ def quantise(subject: Subject, images: Images, rows: np.ndarray, seed: int) -> i
     with tempfile.TemporaryDirectory() as folder, _quiet():
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         try:
-            onnx.save(_prepared(subject.model), source)
+            prepared = _prepared(subject.model)
+            in_float = _decoding(subject, prepared.graph)
+            onnx.save(prepared, source)
             quantization.quantize_static(
                 source,
                 target,
                 Reader(),
                 op_types_to_quantize=_OPERATORS,
+                nodes_to_exclude=in_float,
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
             )
@@ -110,19 +131,18 @@ class Int8Loss:
     accuracy_lost: float | None
 
 
-def measure_loss(original: Subject, quantised: Subject, images: Images, rows: np.ndarray) -> Int8Loss | None:
-    if not (original.classifier and quantised.classifier):
-        return None
-    readers = [
-        (s.classifier, s.session([s.classifier.logits])) for s in (original, quantised) if s.classifier
-    ]
-    parts = [
-        [batch.rows, *(classifier.answers(session.run(batch.feed)) for classifier, session in readers)]
-        for batch in images.batches(rows, "Comparing int8 on")
-    ]
-    read, before, after = np.concatenate([np.zeros((3, 0), np.int64), *parts], 1)
-    changed, labels = float((before != after).sum() / max(len(read), 1)), images.labels
-    if labels is None or not (known := labels[read] >= 0).any():
-        return Int8Loss(len(read), changed, None, None, None)
-    first, second = (float((answers == labels[read])[known].mean()) for answers in (before, after))
-    return Int8Loss(len(read), changed, first, second, first - second)
+def measure_loss(original: Subject, quantised: Subject, images: Images, rows: np.ndarray) -> Int8Loss:
+    task, criteria = original.task, Criteria()
+    readers = [(s.task, s.session(s.task.values)) for s in (original, quantised)]
+    changed, right = list[bool](), [np.zeros((2, 0), bool)]
+    for batch in images.batches(rows, "Comparing int8 on"):
+        answers = [own.read(session.run(batch.feed), criteria) for own, session in readers]
+        changed += task.compare(answers[0], answers[1], criteria).failed.tolist()
+        if images.labels is not None:
+            labels = images.labels[batch.rows]
+            right.append((np.array(answers) == labels)[:, labels >= 0])
+    share, known = sum(changed) / max(len(changed), 1), np.concatenate(right, 1)
+    if not known.size:
+        return Int8Loss(len(changed), share, None, None, None)
+    first, second = known.mean(1).tolist()
+    return Int8Loss(len(changed), share, first, second, first - second)

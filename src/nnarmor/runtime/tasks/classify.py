@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -12,18 +13,40 @@ from nnarmor.base.errors import InputError, some
 from nnarmor.graph import walk
 from nnarmor.graph.facts import Fact, Facts
 from nnarmor.graph.layers import find_logits
+from nnarmor.runtime.tasks.task import Changes, Criteria, Names, Outputs, Task
 
 _SCORE_TYPES = ("float16", "float32", "float64", "uint8", "int8")
 
 
 @dataclass(frozen=True)
-class Classifier:
-    """`scores` is an output, and `logits` the value before its Softmax or Sigmoid, if it has one."""
+class Classifier(Task):
+    """`scores` is an output, and `logits` the value before its Softmax or Sigmoid, if it has one.
+
+    `read` gives the top class, or -1 where an output is not finite.
+    """
+
+    name: ClassVar[str] = "classify"
 
     scores: str
     logits: str
     width: int
     separate: bool  # each class has a Sigmoid of its own
+    floats: tuple[str, ...]  # the outputs that can be NaN
+
+    @property
+    def values(self) -> Sequence[str]:
+        return list(dict.fromkeys([self.logits, *self.floats]))
+
+    def read(self, outputs: Outputs, criteria: Criteria) -> np.ndarray:
+        answers = self.answers(outputs)
+        finite = [np.isfinite(outputs[name]).reshape(len(answers), -1).all(1) for name in self.floats]
+        return np.where(np.all(finite, 0), answers, -1)
+
+    def compare(self, before: np.ndarray, after: np.ndarray, criteria: Criteria) -> Changes:
+        return Changes(before != after)
+
+    def describe(self, answer: int, names: Names) -> str:
+        return names(answer) if answer >= 0 else "not finite"
 
     @property
     def classes(self) -> int:
@@ -53,8 +76,6 @@ def _is_score_row(fact: Fact | None) -> bool:
 def find_classifier(outputs: Sequence[ir.Value], facts: Facts, chosen: str | None) -> Classifier | None:
     """None if no output is one row of scores an image, as with a detector."""
     names = some(f"{value.name} {value.shape or ''}".strip() for value in outputs)
-    if chosen is not None and chosen not in [value.name for value in outputs]:
-        raise InputError(f"The model has no output {chosen!r}: choose --output from {names}.")
     rows = [v for v in outputs if chosen in (None, v.name) and _is_score_row(facts.get(walk.name_of(v)))]
     if chosen is None:  # one score for each of several boxes is no row of classes
         shapes = [fact.shape for value in outputs if (fact := facts.get(walk.name_of(value)))]
@@ -73,4 +94,8 @@ def find_classifier(outputs: Sequence[ir.Value], facts: Facts, chosen: str | Non
         return None
     name = walk.name_of(logits(rows[0]))
     separate = any(node.op_type == "Sigmoid" for node in logits(rows[0]).consumers())
-    return Classifier(walk.name_of(rows[0]), name, facts[name].per_image, separate)
+    known = {walk.name_of(v): fact for v in outputs if (fact := facts.get(walk.name_of(v)))}
+    floats = [
+        key for key, fact in known.items() if fact.dtype.kind == "f" and fact.axis == 0 and fact.separable
+    ]
+    return Classifier(walk.name_of(rows[0]), name, facts[name].per_image, separate, tuple(floats))

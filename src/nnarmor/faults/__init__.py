@@ -1,0 +1,1 @@
+"""Fault campaigns: sites, sampling, the engine, and running them on a cluster."""

@@ -1,0 +1,194 @@
+"""Running a model with one fault, from the values of its fault-free run. No runtime is built for a fault."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nnarmor.faults.sites import Fault, corrupted
+from nnarmor.faults.spread import Spread, spread
+from nnarmor.graph import walk
+from nnarmor.graph.cut import cut
+from nnarmor.graph.layers import Layer
+from nnarmor.graph.windows import window
+from nnarmor.runtime.session import Session
+from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.tasks.task import Outputs
+
+_HUGE = 1e30  # past this a difference may overflow, and so no longer be exact
+
+
+class Engine(ABC):
+    """For the faults of one tensor. `needs` names the fault-free values that `run` reads."""
+
+    needs: list[str]
+
+    @abstractmethod
+    def run(self, clean: Outputs, fault: Fault, kind: str) -> Outputs | None:
+        """The wanted values; None if the fault dies out before it reaches them."""
+
+
+class Suffix(Engine):
+    """The tensor becomes an input, and all that depends on it runs again. It serves any tensor."""
+
+    def __init__(self, subject: Subject, tensor: str, wanted: Sequence[str]) -> None:
+        graph, self._fact, self._tensor = subject.model.graph, subject.facts[tensor], tensor
+        start = walk.values_by_name(graph)[tensor]
+        live = walk.downstream(graph, walk.fed_inputs(graph), shapes=True)
+        kept = [v.name for v in live - walk.downstream(graph, [start]) if v.name and v.name in subject.facts]
+        self._session = Session(cut(subject.model, [tensor, *kept], wanted, subject.facts), threads=1)
+        self._stored = None if start in live else subject.constant(start).copy()
+        self.needs = [name for name in self._session.inputs if self._stored is None or name != tensor]
+
+    def resume(self, clean: Outputs, tensor: np.ndarray) -> Outputs:
+        return self._session.run(
+            {name: tensor if name == self._tensor else clean[name] for name in self._session.inputs}
+        )
+
+    def run(self, clean: Outputs, fault: Fault, kind: str) -> Outputs | None:
+        if self._stored is None:
+            tensor = clean[self._tensor].copy()
+            axis = self._fact.axis if self._fact.separable and tensor.ndim == self._fact.rank else None
+            rows = tensor.reshape(1, -1) if axis is None else np.moveaxis(tensor, axis, 0)
+        else:
+            tensor, rows = self._stored, self._stored.reshape(1, -1)
+        place: Any = (slice(None), *np.unravel_index(fault.index, rows.shape[1:]))
+        before = rows[place].copy()
+        rows[place] = corrupted(before, fault.bit, kind)
+        try:
+            return None if rows[place].tobytes() == before.tobytes() else self.resume(clean, tensor)
+        finally:
+            rows[place] = before
+
+
+class _Stages:
+    def __init__(self, plan: Spread) -> None:
+        self._plan, self._rest = plan, Session(plan.rest, threads=1)
+        self._near = Session(plan.near, threads=1) if plan.near else None
+
+    def run(self, clean: Outputs, channel: int, patch: np.ndarray) -> Outputs | None:
+        plan, known = self._plan, {self._plan.patch: patch}
+
+        def feed(session: Session) -> Outputs:
+            known.update(
+                {name: plan.indices[name](channel) for name in session.inputs if name in plan.indices}
+            )
+            return {
+                name: known[name] if name in known else clean[plan.clean[name]] for name in session.inputs
+            }
+
+        if self._near:
+            known |= self._near.run(feed(self._near))
+        edge = plan.frontier.items()
+        if all(np.array_equal(known[name], clean[value][:, where(channel)]) for name, (value, where) in edge):
+            return None
+        found = self._rest.run(feed(self._rest))
+        return {name: found[inner] for name, inner in plan.outputs.items()}
+
+
+class Channel(Engine):
+    """A fault in a float32 feature map. It changes one channel, which is followed alone."""
+
+    def __init__(self, subject: Subject, start: str, wanted: Sequence[str]) -> None:
+        self._start = start
+        self._plans = [spread(subject.model, subject.facts, start, wanted, way) for way in (True, False)]
+        needs = {start: None}
+        for plan in self._plans:
+            inputs = [v.name for part in (plan.near, plan.rest) if part for v in part.graph.inputs]
+            needs |= dict.fromkeys(plan.clean[name] for name in inputs if name in plan.clean)
+            needs |= dict.fromkeys(value for value, _ in plan.frontier.values())
+        self.needs = list(needs)
+
+    @cached_property
+    def _quick(self) -> _Stages:
+        return _Stages(self._plans[0])
+
+    @cached_property
+    def _plain(self) -> _Stages:
+        return _Stages(self._plans[1])
+
+    def patch(self, clean: Outputs, fault: Fault, kind: str) -> tuple[int, np.ndarray]:
+        channel, row, column = map(int, np.unravel_index(fault.index, clean[self._start].shape[1:]))
+        patch = clean[self._start][:, channel : channel + 1].copy()
+        patch[:, 0, row, column] = corrupted(patch[:, 0, row, column], fault.bit, kind)
+        return channel, patch
+
+    def run(self, clean: Outputs, fault: Fault, kind: str) -> Outputs | None:
+        channel, patch = self.patch(clean, fault, kind)
+        before = clean[self._start][:, channel : channel + 1]
+        if np.array_equal(patch, before):
+            return None
+        tame = np.abs(patch).max() < _HUGE and np.abs(before).max() < _HUGE
+        return (self._quick if tame else self._plain).run(clean, channel, patch)
+
+
+def _moved(before: np.ndarray, old: np.ndarray, new: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Sums in which the weight of `x` has changed."""
+    with np.errstate(all="ignore"):
+        return (before + (new.astype(np.float64) - old) * x).astype(np.float32)
+
+
+class Filter(Channel):
+    """A convolution's weight changes one output channel, by a multiple of one shifted input channel."""
+
+    def __init__(self, subject: Subject, layer: Layer, wanted: Sequence[str]) -> None:
+        super().__init__(subject, layer.output, wanted)
+        values = walk.values_by_name(subject.model.graph)
+        settings = walk.settings(walk.producer(values[layer.output]))
+        self._weights, self._input = subject.constant(values[layer.weight]), layer.input
+        self._window = window(settings, subject.facts[layer.input].shape[2:], self._weights.shape[2:])
+        self._filters = len(self._weights) // settings.get("group", 1)
+        self.needs.append(layer.input)
+
+    def patch(self, clean: Outputs, fault: Fault, kind: str) -> tuple[int, np.ndarray]:
+        channel, source, *tap = map(int, np.unravel_index(fault.index, self._weights.shape))
+        old, w = self._weights.reshape(-1)[fault.index : fault.index + 1], self._window
+        before = clean[self._start][:, channel : channel + 1]
+        x = clean[self._input][:, channel // self._filters * self._weights.shape[1] + source]
+        x = np.pad(x, [(0, 0), *zip(w.before, w.after, strict=True)])
+        x = x[:, None, tap[0] * w.dilations[0] :: w.strides[0], tap[1] * w.dilations[1] :: w.strides[1]]
+        x = x[..., : before.shape[2], : before.shape[3]]
+        return channel, _moved(before, old, corrupted(old, fault.bit, kind), x)
+
+
+class Dense(Suffix):
+    """A dense layer's weight changes one column of its result."""
+
+    def __init__(self, subject: Subject, layer: Layer, wanted: Sequence[str], transposed: bool) -> None:
+        super().__init__(subject, layer.output, wanted)
+        self._weights = subject.constant(walk.values_by_name(subject.model.graph)[layer.weight])
+        self._input, self._transposed = layer.input, transposed
+        self.needs += [layer.input, layer.output]
+
+    def run(self, clean: Outputs, fault: Fault, kind: str) -> Outputs | None:
+        source, column = divmod(fault.index, self._weights.shape[1])[:: -1 if self._transposed else 1]
+        old, y = self._weights.reshape(-1)[fault.index : fault.index + 1], clean[self._tensor].copy()
+        y[..., column] = _moved(
+            y[..., column], old, corrupted(old, fault.bit, kind), clean[self._input][..., source]
+        )
+        return None if np.array_equal(y, clean[self._tensor]) else self.resume(clean, y)
+
+
+def choose_engine(subject: Subject, layer: Layer, tensor: str, wanted: Sequence[str]) -> Engine:
+    """The quickest that is exact for this tensor, up to the order of float32 sums."""
+    graph, facts = subject.model.graph, subject.facts
+    values = walk.values_by_name(graph)
+    node, own = walk.producer(values[layer.output]), tensor == layer.weight
+    # Rounding to a narrow type would magnify the last bits, in which a difference is not exact.
+    narrow = any(n.op_type.startswith(("Q", "DynamicQ")) for n in graph) or any(
+        f.dtype == np.float16 for f in facts.values()
+    )
+    fact = facts[layer.output if own else tensor]
+    if narrow or fact.dtype != np.float32 or (own and len(values[tensor].uses()) > 1):
+        return Suffix(subject, tensor, wanted)
+    is_map, settings = fact.rank == 4 and fact.axis == 0 and fact.separable, walk.settings(node)
+    if own and layer.op_type == "Conv" and is_map:
+        return Filter(subject, layer, wanted)
+    plain = not settings.get("transA") and settings.get("alpha", 1) == 1 and node.inputs[1] is values[tensor]
+    if own and layer.op_type in ("Gemm", "MatMul") and plain and facts[tensor].rank == 2 <= fact.rank:
+        return Dense(subject, layer, wanted, bool(settings.get("transB")))
+    if tensor in (layer.input, layer.output) and is_map:
+        return Channel(subject, tensor, wanted)
+    return Suffix(subject, tensor, wanted)

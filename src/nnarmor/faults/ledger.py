@@ -1,0 +1,123 @@
+"""One layer's faults: which come next, and what the finished ones add up to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnarmor.base.rates import Estimate
+from nnarmor.faults.sampling import next_counts, paper_size, shuffled
+from nnarmor.faults.sites import Fault
+from nnarmor.faults.statistics import Sums, estimate, share
+from nnarmor.faults.store import Columns, Design
+from nnarmor.faults.trials import COUNTS
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some of a round's faults. `first` counts the layer's faults before them."""
+
+    layer: int
+    first: int
+    count: int
+
+
+class Ledger:
+    """Faults are drawn in rounds. A round is planned once every earlier fault has been added."""
+
+    def __init__(self, design: Design, number: int) -> None:
+        self.design, self.number, self.name = design, number, list(design.layers)[number]
+        self.strata = design.layers[self.name]
+        self.sizes = np.array([stratum.size for stratum in self.strata])
+        self.sums = {name: Sums.empty(len(self.strata)) for name in COUNTS}
+        self.planned, self._stratified = 0, design.sampling == "stratified"
+        self._before = self._after = np.zeros(len(self.strata), np.int64)
+        self._places = {(stratum.tensor, stratum.bit): place for place, stratum in enumerate(self.strata)}
+
+    @property
+    def done(self) -> int:
+        return int(self.sums["failed"].count.sum())
+
+    @property
+    def worst_case(self) -> int:
+        design, sites = self.design, int(self.sizes.sum())
+        return (
+            min(design.faults, sites)
+            if design.faults
+            else paper_size(sites, design.margin or 1, design.confidence)
+        )
+
+    def next_round(self) -> list[Piece]:
+        design, start = self.design, self.planned
+        if self._stratified:
+            seen = self.sums["failed"]
+            # Rounded, so that the order in which pieces came back cannot reach the plan.
+            seen = Sums(
+                seen.count,
+                *(
+                    (part * design.images**n).round() / design.images**n
+                    for n, part in ((1, seen.total), (2, seen.squares))
+                ),
+            )
+            self._before, self._after = (
+                self._after,
+                next_counts(self.sizes, seen, design.margin or 1, design.confidence),
+            )
+        self.planned = int(self._after.sum()) if self._stratified else self.worst_case
+        firsts = range(start, self.planned, design.piece)
+        return [Piece(self.number, first, min(design.piece, self.planned - first)) for first in firsts]
+
+    def faults(self, piece: Piece) -> list[Fault]:
+        seed, stop = self.design.seed, piece.first + piece.count
+        if not self._stratified:
+            ends = self.sizes.cumsum()
+            sites = shuffled(int(ends[-1]), piece.first, stop, seed, self.name)
+            strata = [
+                (self.strata[i], site - int(ends[i]))
+                for site in sites
+                for i in [int(ends.searchsorted(site, "right"))]
+            ]
+            return [Fault(stratum.tensor, offset + stratum.size, stratum.bit) for stratum, offset in strata]
+        found, at = list[Fault](), int(self._before.sum())
+        for s, low, high in zip(self.strata, self._before.tolist(), self._after.tolist(), strict=True):
+            span = max(low, low + piece.first - at), min(high, low + stop - at)
+            found += [
+                Fault(s.tensor, i, s.bit) for i in shuffled(s.size, *span, seed, self.name, s.tensor, s.bit)
+            ]
+            at += high - low
+        return found
+
+    def _strata_of(self, columns: Columns) -> np.ndarray:
+        return np.array([self._places[key] for key in zip(columns["tensor"], columns["bit"], strict=True)])
+
+    def _weights(self, counts: np.ndarray) -> np.ndarray:
+        if self._stratified:
+            return self.sizes / self.sizes.sum() / counts.clip(1)
+        return np.full(len(self.strata), 1 / max(self.planned, self.done))
+
+    def weights(self, columns: Columns) -> np.ndarray:
+        """Each row's share in the layer's mean, given the faults that are planned so far."""
+        return self._weights(self._after)[self._strata_of(columns)]
+
+    def rows(self, faults: list[Fault], counts: np.ndarray) -> Columns:
+        design = self.design
+        columns = {name: [getattr(fault, name) for fault in faults] for name in ("tensor", "index", "bit")}
+        same = {"layer": self.name, "site": design.site, "kind": design.kind, "images": design.images}
+        columns |= {name: [value] * len(faults) for name, value in same.items()}
+        return {**columns, **dict(zip(COUNTS, counts.T, strict=True)), "weight": self.weights(columns)}
+
+    def add(self, columns: Columns) -> None:
+        strata, lost, new = self._strata_of(columns), columns["false_negatives"], columns["false_positives"]
+        wholes = {"false_negatives": columns["objects"], "false_positives": columns["objects"] - lost + new}
+        for name, sums in self.sums.items():
+            sums.add(strata, columns[name] / np.maximum(wholes.get(name, self.design.images), 1))
+
+    def rate(self, name: str, bit: int | None = None) -> Estimate | None:
+        chosen = np.array([bit in (None, stratum.bit) for stratum in self.strata])
+        sizes, sums = self.sizes[chosen], self.sums[name].of(chosen)
+        if not self._stratified:
+            sizes, sums = sizes.sum(keepdims=True), sums.pooled()
+        return estimate(sizes, sums, self.design.confidence)
+
+    def share_of_failures(self, name: str) -> Estimate | None:
+        failed = self.sums["failed"]
+        return share(self._weights(failed.count), self.sums[name], failed, self.design.confidence)

@@ -1,0 +1,61 @@
+"""How many faults, and which. Every choice follows from the seed and from earlier results alone."""
+
+import hashlib
+import math
+
+import numpy as np
+from scipy.special import ndtri
+
+from nnarmor.faults.statistics import Sums, half_width
+
+_SPREAD_PRIOR = 1.0  # a stratum is planned as if one more of its faults had failed
+_GROWTH = 4  # a round at most multiplies the sample by this, since the pilot's variances are rough
+
+
+def paper_size(sites: int, margin: float, confidence: float) -> int:
+    """The worst case of Leveugle et al., for a failure rate of one half."""
+    z = float(ndtri((1 + confidence) / 2))
+    return min(sites, max(1, round(sites / (1 + margin**2 * (sites - 1) / (z**2 / 4)))))
+
+
+def shuffled(size: int, start: int, stop: int, *key: object) -> list[int]:
+    """Places `start` to `stop` of a random order of range(size).
+
+    A Feistel network gives it with no memory, and whatever NumPy's generators do in later versions.
+    """
+    half, salt = max(4, ((size - 1).bit_length() + 1) // 2), hashlib.sha256(repr(key).encode()).digest()
+    found = []
+    for value in range(start, stop):
+        while True:
+            left, right = divmod(value, 1 << half)
+            for turn in range(6):
+                noise = hashlib.blake2b(b"%d,%d" % (turn, right), digest_size=8, key=salt).digest()
+                left, right = right, left ^ (int.from_bytes(noise) % (1 << half))
+            if (value := left << half | right) < size:
+                break
+        found.append(value)
+    return found
+
+
+def next_counts(sites: np.ndarray, seen: Sums, margin: float, confidence: float) -> np.ndarray:
+    """How many faults each stratum should have after the next round; the present counts when that is enough.
+
+    The pilot is the least that could reach the margin. Later rounds go where they narrow it most.
+    """
+    counts = seen.count.astype(np.int64)
+    if not counts.any():
+        pilot = -math.log((1 - confidence) / 2) / margin * 1.05
+        return np.minimum(sites, np.ceil(pilot * sites / sites.sum()).clip(2)).astype(np.int64)
+    if half_width(sites, counts, seen.variance, confidence) <= margin:
+        return counts
+    spread = np.sqrt(seen.variance + _SPREAD_PRIOR / counts)
+    wanted, scale = counts, float((counts / (sites * spread)).min())
+    while (
+        wanted.sum() < 1.03 * counts.sum()
+        or half_width(sites, wanted, seen.variance, confidence) > 0.98 * margin
+    ):
+        if (wanted == sites).all() or wanted.sum() >= _GROWTH * counts.sum():
+            break
+        scale *= 1.02
+        wanted = np.ceil(scale * sites * spread).clip(counts, sites).astype(np.int64)
+    return wanted

@@ -1,0 +1,108 @@
+"""Where a fault can strike: a layer's tensors, their bits, and what a fault does to one."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.base.errors import InputError, choice, some
+from nnarmor.graph import walk
+from nnarmor.graph.layers import Layer
+from nnarmor.runtime.subject import Subject
+
+SITES = ("weights", "activations", "results")
+KINDS = ("flip", "stuck-at-0", "stuck-at-1")
+_BIAS_INPUT = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2, "QLinearConv": 8, "QGemm": 6}
+
+
+@dataclass(frozen=True)
+class Stratum:
+    """One bit of every element of one tensor. Of an activation, `size` counts one image's elements."""
+
+    tensor: str
+    bit: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Fault:
+    tensor: str
+    index: int
+    bit: int
+
+
+def corrupted(values: np.ndarray, bit: int, kind: str = "flip") -> np.ndarray:
+    words = np.ascontiguousarray(values).view(f"u{values.dtype.itemsize}")
+    mask = words.dtype.type(1 << bit)
+    changed = words ^ mask if kind == "flip" else words | mask if kind == "stuck-at-1" else words & ~mask
+    return changed.view(values.dtype)
+
+
+def choose_bits(wanted: str | Sequence[int] | None, dtype: np.dtype) -> list[int]:
+    """By default a float's exponent, and all of an integer."""
+    width, floating = 8 * dtype.itemsize, dtype.kind == "f"
+    text = wanted if wanted is None or isinstance(wanted, str) else ",".join(map(str, wanted))
+    named = {"all": range(width), "sign": range(width - 1, width)}
+    if floating:
+        named |= {
+            "exponent": range(np.finfo(dtype).nmant, width - 1),
+            "mantissa": range(np.finfo(dtype).nmant),
+        }
+    bits: set[int] = set()
+    for part in (("exponent" if floating else "all") if text is None else text).lower().split(","):
+        span = re.fullmatch(r"\s*(\d{1,3})(?:-(\d{1,3}))?\s*", part)
+        found = range(int(span[1]), int(span[2] or span[1]) + 1) if span else named.get(part.strip())
+        if not found or found[-1] >= width:
+            raise InputError(
+                f"--bits cannot be {part!r} for {dtype} values: give {', '.join(named)}, or a list of "
+                f"numbers from 0 to {width - 1}."
+            )
+        bits.update(found)
+    return sorted(bits)
+
+
+def stored_tensor(graph: ir.Graph, value: ir.Value) -> ir.Value | None:
+    """The largest stored tensor that a constant is made from, as before a Cast or a DequantizeLinear."""
+    sources = [value, *(v for node in walk.upstream(graph, [value]) for v in node.inputs if v)]
+    sizes = {v: tensor.size for v in sources if (tensor := ir.convenience.get_const_tensor(v)) is not None}
+    return max(sizes, key=lambda v: sizes[v], default=None)
+
+
+def _bias(node: ir.Node, live: set[ir.Value]) -> ir.Value | None:
+    found = [walk.optional(node, _BIAS_INPUT.get(node.op_type, 99))]
+    found += [v for user in node.outputs[0].consumers() if user.op_type == "Add" for v in user.inputs]
+    return next((value for value in found if value and value not in live), None)
+
+
+def choose_layers(subject: Subject, names: Sequence[str] | None = None) -> list[Layer]:
+    known = [layer.name for layer in subject.layers]
+    if not known:
+        raise InputError("The model has no convolution or dense layer: give a neural network.")
+    if unknown := [name for name in names or () if name not in known]:
+        raise InputError(f"The model has no layer {some(unknown)}: choose --layers from {some(known, 20)}.")
+    return [layer for layer in subject.layers if not names or layer.name in names]
+
+
+def find_strata(
+    subject: Subject, layer: Layer, site: str, bits: str | Sequence[int] | None, biases: bool
+) -> list[Stratum]:
+    choice("--site", site, SITES)
+    graph, facts = subject.model.graph, subject.facts
+    if site == "weights":
+        values, live = walk.values_by_name(graph), walk.downstream(graph, walk.fed_inputs(graph))
+        used = [values[layer.weight], _bias(walk.producer(values[layer.output]), live) if biases else None]
+        stored = [stored_tensor(graph, value) for value in used if value]
+        if stored[0] is None:
+            raise InputError(f"The layer {layer.name} stores no weights: leave it out with --layers.")
+        sizes = {walk.name_of(v): math.prod(facts[walk.name_of(v)].shape) for v in stored if v}
+    else:
+        name = layer.input if site == "activations" else layer.output
+        if subject.batch and not facts[name].separable:
+            raise InputError(f"The images of a batch are mixed in {name}: export the model for one image.")
+        sizes = {name: facts[name].per_image}
+    return [
+        Stratum(name, bit, n) for name, n in sizes.items() for bit in choose_bits(bits, facts[name].dtype)
+    ]

@@ -1,0 +1,146 @@
+"""Trying faults on every image, and judging what comes out. This is all that a worker does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from nnarmor.base.errors import InputError, one_line
+from nnarmor.faults.engine import Engine, choose_engine
+from nnarmor.faults.sites import Fault
+from nnarmor.formats.images import Feed
+from nnarmor.formats.models import load_model
+from nnarmor.formats.preprocessing import Preprocessing
+from nnarmor.graph import walk
+from nnarmor.graph.layers import Layer
+from nnarmor.runtime.session import Session
+from nnarmor.runtime.subject import ALARM, FAULT, Subject
+from nnarmor.runtime.tasks.task import Changes, Criteria, Outputs
+
+Criterion = Callable[
+    [Outputs, Outputs], Any
+]  # one image's outputs without and with the fault: has it failed?
+
+COUNTS = ("failed", "false_negatives", "false_positives", "objects", "caught", "flagged")
+_BATCH_VALUES = 2**20  # of the largest value, for the images that run together
+_KEPT_BYTES, _KEPT_ENGINES = 2**27, 2
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs, since it may share no disk."""
+
+    model: bytes
+    preprocessing: Preprocessing
+    feed: Feed
+    kind: str
+    criteria: Criteria
+    criterion: Criterion | None
+
+
+@dataclass(frozen=True)
+class Clean:
+    """The fault-free run of some images. A fixed batch is filled up past `count`."""
+
+    count: int
+    values: Outputs
+    answers: Any
+
+
+class Trials:
+    def __init__(self, job: Job, subject: Subject | None = None) -> None:
+        self.job = job
+        self.subject = s = subject or Subject(
+            load_model(onnx.load_from_string(job.model)), None, job.preprocessing
+        )
+        self._own = [walk.name_of(value) for value in s.outputs]
+        self._flags = [name for name in (ALARM, FAULT) if name in s.output_names]
+        self.wanted = list(
+            dict.fromkeys([*(self._own if job.criterion else s.task.values), *s.task.values, *self._flags])
+        )
+        read = [s.facts[name] for layer in s.layers for name in (layer.input, layer.output)]
+        apart = all(
+            f.separable and f.axis is not None for f in read + [s.facts[name] for name in self.wanted]
+        )
+        self._size = s.batch or (
+            max(1, _BATCH_VALUES // max(fact.per_image for fact in read)) if apart else 1
+        )
+        self.images = len(job.feed[s.image.name])
+        self._engines: dict[tuple[str, str], tuple[Engine, Session, list[Clean]]] = {}
+
+    def engine(self, layer: Layer, tensor: str) -> Engine:
+        return choose_engine(self.subject, layer, tensor, self.wanted)
+
+    def prepared(self, layer: Layer, tensor: str) -> tuple[Engine, Iterator[Clean]]:
+        key, s = (layer.name, tensor), self.subject
+        if key not in self._engines:
+            if len(self._engines) >= _KEPT_ENGINES:
+                del self._engines[next(iter(self._engines))]
+            engine = self.engine(layer, tensor)
+            self._engines[key] = engine, s.session([*engine.needs, *self.wanted], threads=1), []
+        engine, session, kept = self._engines[key]
+
+        def runs() -> Iterator[Clean]:
+            yield from list(kept)
+            for start in range(len(kept) * self._size, self.images, self._size):
+                count = min(self._size, self.images - start)
+                rows = np.arange(start, start + (s.batch or count)).clip(max=self.images - 1)
+                values = session.run(session.take(self.job.feed, rows))
+                clean = Clean(count, values, s.task.read(values, self.job.criteria))
+                size = sum(array.nbytes for array in values.values())
+                if start == len(kept) * self._size and (len(kept) + 1) * size <= _KEPT_BYTES:
+                    kept.append(clean)
+                yield clean
+
+        return engine, runs()
+
+    def _by_criterion(self, criterion: Criterion, clean: Clean, outputs: Outputs) -> np.ndarray:
+        def one(values: Outputs, row: int) -> Outputs:
+            return {
+                name: values[name][row] if self._size > 1 or values[name].shape[:1] == (1,) else values[name]
+                for name in self._own
+            }
+
+        try:
+            return np.array(
+                [bool(criterion(one(clean.values, i), one(outputs, i))) for i in range(clean.count)]
+            )
+        except Exception as error:  # the user's code
+            raise InputError(
+                f"The criterion raised {type(error).__name__} ({one_line(error)}): correct it."
+            ) from error
+
+    def judge(self, clean: Clean, outputs: Outputs) -> Changes:
+        task, criteria, n = self.subject.task, self.job.criteria, clean.count
+        changes = task.compare(clean.answers, task.read(outputs, criteria), criteria)
+        failed = changes.failed if self._size > 1 else np.array([changes.failed.any()])
+        if self.job.criterion:
+            failed = self._by_criterion(self.job.criterion, clean, outputs)
+        return Changes(
+            failed[:n], *(None if part is None else part[:n] for part in (changes.lost, changes.new))
+        )
+
+    def __call__(self, layer_name: str, faults: Sequence[Fault]) -> np.ndarray:
+        """The `COUNTS` of each fault, summed over the images."""
+        layer = next(layer for layer in self.subject.layers if layer.name == layer_name)
+        counts, detects = np.zeros((len(faults), len(COUNTS)), np.int64), self.subject.task.name == "detect"
+        for tensor in dict.fromkeys(fault.tensor for fault in faults):
+            engine, runs = self.prepared(layer, tensor)
+            for clean in runs:
+                for row, fault in zip(counts, faults, strict=True):
+                    if fault.tensor != tensor:
+                        continue
+                    row[3] += sum(map(len, clean.answers[: clean.count])) if detects else 0
+                    if (outputs := engine.run(clean.values, fault, self.job.kind)) is None:
+                        continue
+                    changes = self.judge(clean, outputs)
+                    row[:3] += [
+                        0 if part is None else part.sum()
+                        for part in (changes.failed, changes.lost, changes.new)
+                    ]
+                    for column, name in ((4, ALARM), (5, FAULT)):
+                        if name in self._flags:
+                            row[column] += (changes.failed & outputs[name][: clean.count]).sum()
+        return counts

@@ -1,0 +1,44 @@
+"""A part of a model as a model of its own."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from nnarmor.graph import walk
+from nnarmor.graph.facts import Fact, Facts
+
+
+def declared(name: str, fact: Fact) -> ir.Value:
+    """An input like this value, for any number of images."""
+    known = fact.axis is not None and fact.separable and not fact.squeezed
+    shape = [None if axis == fact.axis else n for axis, n in enumerate(fact.shape)] if known else None
+    return ir.val(name, ir.DataType.from_numpy(fact.dtype), None if shape is None else ir.Shape(shape))
+
+
+def cut(model: ir.Model, given: Iterable[str], outputs: Sequence[str], facts: Facts) -> ir.Model:
+    """From the `given` values, and whichever inputs are needed beside them, to the `outputs`.
+
+    Only what is read stays an input. A given value may be a weight.
+    """
+    model = model.clone()
+    graph, values = model.graph, walk.values_by_name(model.graph)
+    graph.outputs.clear()
+    for name in given:
+        old = values[name]
+        if old.is_initializer():
+            del graph.initializers[name]
+        elif old.is_graph_input():
+            continue
+        values[name] = declared(name, facts[name])
+        old.replace_all_uses_with(values[name])
+        old.name = f"{name}/unread"
+        graph.inputs.append(values[name])
+    for value in values.values():
+        if not (value.is_graph_input() or value.is_initializer()):
+            value.shape = None  # it may name a batch size, or be stale
+    walk.keep_only(graph, [values[name] for name in dict.fromkeys(outputs)])
+    for value in [v for v in graph.inputs if v.is_initializer() or not (v.uses() or v.is_graph_output())]:
+        graph.inputs.remove(value)
+    walk.keep_only(graph, graph.outputs)
+    model.ir_version = max(model.ir_version, 4)
+    return model

@@ -1,0 +1,49 @@
+"""Each layer as a matrix product, and its share of the time."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from nnarmor.formats.images import Feed
+from nnarmor.graph.cut import cut
+from nnarmor.graph.layers import Layer
+from nnarmor.runtime.session import Session
+from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.timing import seconds_of
+
+
+@dataclass(frozen=True)
+class Workload:
+    """For one image: activations (m × k) times weights (k × n)."""
+
+    m: int
+    n: int
+    k: int
+    seconds: float
+    share: float  # of all layers' time
+
+
+def dimensions(subject: Subject, layer: Layer) -> tuple[int, int, int]:
+    x, weight, y = (subject.facts[name] for name in (layer.input, layer.weight, layer.output))
+    if layer.op_type == "ConvTranspose":
+        return x.per_image // x.shape[1], math.prod(weight.shape[1:]), weight.shape[0]
+    if not layer.is_dense:
+        return y.per_image // y.shape[1], weight.shape[0], math.prod(weight.shape[1:])
+    k = max(1, round(math.sqrt(x.per_image * math.prod(weight.shape[-2:]) / y.per_image)))  # mk · kn / mn
+    return max(1, x.per_image // k), math.prod(weight.shape[-2:]) // k, k
+
+
+def measure_layers(subject: Subject, feed: Feed) -> dict[str, Workload]:
+    """Each layer is timed alone in ONNX Runtime, on one thread."""
+    whole = subject.session([layer.input for layer in subject.layers], threads=1)
+    inputs, seconds = whole.run(whole.pieces(feed, subject.batch or 1, 1)[0]), {}
+    for layer in subject.layers:
+        alone = Session(cut(subject.model, [layer.input], [layer.output], subject.facts), threads=1)
+        given = {
+            name: inputs[name] if name in inputs else subject.noise(subject.batch or 1)[name]
+            for name in alone.inputs
+        }
+        run = functools.partial(alone.run, given)
+        seconds[layer] = min(seconds_of(run) for _ in range(4)) / (subject.batch or 1)
+    total = sum(seconds.values())
+    return {layer.name: Workload(*dimensions(subject, layer), t, t / total) for layer, t in seconds.items()}
