@@ -62,6 +62,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("certify", "kernels"):
+        return importlib.import_module(f"nnarmor.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"nnarmor.{module}"), name)

@@ -126,7 +126,7 @@ def run(
                             task.draw(picture, answers[i % len(answers)], subject.class_name)
                         ).save(temporary)
         skipped |= images.skipped
-    arrays = {
+    arrays: dict[str, Any] = {
         key: np.array(columns[key])
         for key in ("answer", "confidence", "alarm", "score", "fault")
         if key in columns

@@ -15,7 +15,7 @@ _GROWTH = 4  # a round at most multiplies the sample by this, since the pilot's 
 def paper_size(sites: int, margin: float, confidence: float) -> int:
     """The worst case of Leveugle et al., for a failure rate of one half."""
     z = float(ndtri((1 + confidence) / 2))
-    return min(sites, max(1, round(sites / (1 + margin**2 * (sites - 1) / (z**2 / 4)))))
+    return min(sites, math.ceil(sites / (1 + margin**2 * (sites - 1) / (z**2 / 4))))
 
 
 def shuffled(size: int, start: int, stop: int, *key: object) -> list[int]:

@@ -1,0 +1,122 @@
+/* Operands into the order in which the micro-kernel reads them. Activations lie in panels of (steps, width). */
+
+enum { PANEL = VECTORS * LANES };
+
+/* One thread's block: some pixels, some steps of k, and a range of tiles. */
+typedef struct {
+    const nk_shape *shape;
+    nk_blocks cut;
+    nk_scratch scratch;
+    int group, pixel, pixels, padded; /* `padded` fills the last vector */
+    int step, steps, first_row, end_row;
+} block;
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int quad_index __attribute__((vector_size(16)));
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_index){__VA_ARGS__})
+#endif
+
+FUNCTION void transpose(float *to, size_t to_stride, const float *from, size_t stride, int rows, int columns) {
+    int r = 0;
+    for (; r + 4 <= rows && columns >= 4; r += 4)
+        for (int next = 0; next < columns; next += 4) {
+            size_t c = nk_min(next, columns - 4); /* the last square overlaps the one before it */
+            const float *p = from + r * stride + c;
+            quad a = *(const quad *)p, b = *(const quad *)(p + stride);
+            quad d = *(const quad *)(p + 2 * stride), e = *(const quad *)(p + 3 * stride);
+            quad low = SHUFFLE(a, b, 0, 4, 1, 5), high = SHUFFLE(a, b, 2, 6, 3, 7);
+            quad low2 = SHUFFLE(d, e, 0, 4, 1, 5), high2 = SHUFFLE(d, e, 2, 6, 3, 7);
+            float *q = to + c * to_stride + r;
+            *(quad *)q = SHUFFLE(low, low2, 0, 1, 4, 5);
+            *(quad *)(q + to_stride) = SHUFFLE(low, low2, 2, 3, 6, 7);
+            *(quad *)(q + 2 * to_stride) = SHUFFLE(high, high2, 0, 1, 4, 5);
+            *(quad *)(q + 3 * to_stride) = SHUFFLE(high, high2, 2, 3, 6, 7);
+        }
+    for (; r < rows; r++)
+        for (int c = 0; c < columns; c++) to[c * to_stride + r] = from[r * stride + c];
+}
+
+FUNCTION void pack_matrix(const block *b, const float *x) {
+    for (int p = 0; p < b->padded; p += PANEL) {
+        int width = nk_min(PANEL, b->padded - p), real = nk_min(width, b->pixels - p);
+        float *panel = b->scratch.packed + (size_t)p * b->steps;
+        if (real < width) memset(panel, 0, sizeof(float) * width * b->steps);
+        transpose(panel, width, x + (size_t)(b->pixel + p) * b->cut.depth + b->step, b->cut.depth, real, b->steps);
+    }
+}
+
+/* Where each pixel's window starts, and which of its rows and columns lie inside the image.
+ * Returns whether all the windows follow each other in memory. */
+FUNCTION int map_windows(const block *b) {
+    const nk_shape *s = b->shape;
+    const nk_scratch *w = &b->scratch;
+    int row = b->pixel / s->out_width, column = b->pixel % s->out_width;
+    const int seamless = s->stride[1] == 1 && s->stride[0] * s->width == s->out_width;
+    vi lane;
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    for (int p = 0; p < b->padded; p += LANES) {
+        vi x = lane + column, y = row + (vi){0}, real = lane + p < b->pixels;
+        w->runs[p / LANES] = seamless || (s->stride[1] == 1 && column + LANES <= s->out_width);
+        for (column += LANES; column >= s->out_width; column -= s->out_width, row++) {
+            vi over = x >= s->out_width;
+            x -= over & s->out_width, y -= over;
+        }
+        y = y * s->stride[0] - s->pad[0], x = x * s->stride[1] - s->pad[1];
+        store(w->offsets + p, (vf)(y * s->width + x));
+        for (int i = 0; i < s->kernel[0]; i++, y += s->dilation[0])
+            store(w->row_masks + i * b->padded + p, (vf)(real & (y >= 0) & (y < s->height)));
+        for (int i = 0; i < s->kernel[1]; i++, x += s->dilation[1])
+            store(w->column_masks + i * b->padded + p, (vf)((x >= 0) & (x < s->width)));
+    }
+    return seamless;
+}
+
+/* im2col. A run of pixels is one load, whose lanes in the padding are then cleared. */
+FUNCTION void pack_windows(const block *b, const float *x, int seamless) {
+    const nk_shape s = *b->shape;
+    const nk_scratch w = b->scratch;
+    const int padded = b->padded, steps = b->steps, taps = s.kernel[0] * s.kernel[1], whole = padded / PANEL * PANEL;
+    const ptrdiff_t plane = (ptrdiff_t)s.height * s.width, size = plane * s.channels * s.groups;
+    int channel = b->group * s.channels + b->step / taps, down = b->step % taps / s.kernel[1], across = b->step % s.kernel[1];
+    for (int k = 0; k < steps; k++) {
+        const int32_t *rows = w.row_masks + down * padded, *columns = w.column_masks + across * padded;
+        const int shift = down * s.dilation[0] * s.width + across * s.dilation[1];
+        const ptrdiff_t base = channel * plane + shift, first = base + w.offsets[0];
+        int p = 0;
+        if (seamless && first >= 0 && first + whole <= size)
+            for (float *to = w.packed + k * PANEL; p < whole; p += PANEL, to += steps * PANEL)
+                UNROLLED for (int j = 0; j < PANEL; j += LANES)
+                    store(to + j, (vf)((vi)load(x + first + p + j) & (vi)load(rows + p + j) & (vi)load(columns + p + j)));
+        for (; p < padded; p += LANES) {
+            const int panel = p / PANEL * PANEL;
+            const ptrdiff_t at = base + w.offsets[p];
+            const vi mask = (vi)load(rows + p) & (vi)load(columns + p);
+            store(w.packed + panel * steps + k * nk_min(PANEL, padded - panel) + p - panel,
+                  w.runs[p / LANES] && at >= 0 && at + LANES <= size
+                      ? (vf)((vi)load(x + at) & mask)
+                      : gather(x + channel * plane, (vi)load(w.offsets + p) + shift, mask));
+        }
+        if (++across < s.kernel[1]) continue;
+        across = 0;
+        if (++down == s.kernel[0]) down = 0, channel++;
+    }
+}
+
+/* Some tiles of a plain matrix of weights. */
+FUNCTION void pack_tiles(const block *b, const float *weights, int tile, int end) {
+    const int filters = b->shape->filters, steps = b->steps, start = nk_first_row(&b->cut, tile);
+    for (; tile < end; tile++) {
+        const int row = nk_first_row(&b->cut, tile), rows = nk_first_row(&b->cut, tile + 1) - row;
+        const float *from = weights + (size_t)b->step * filters + row;
+        float *to = b->scratch.weights + (row - start) * steps;
+        if (rows == NK_ROWS && row + rows <= filters)
+            for (int k = 0; k < steps; k++) memcpy(to + k * NK_ROWS, from + (size_t)k * filters, sizeof(float) * NK_ROWS);
+        else if (row + rows <= filters)
+            for (int k = 0; k < steps; k++) memcpy(to + k * 4, from + (size_t)k * filters, sizeof(float) * 4);
+        else
+            for (int k = 0; k < steps; k++)
+                for (int i = 0; i < rows; i++) to[k * rows + i] = row + i < filters ? from[(size_t)k * filters + i] : 0;
+    }
+}

@@ -1,0 +1,43 @@
+"""The diagnostics, numbered as in `checksums.h`, and what the kernels give back."""
+
+from typing import NamedTuple
+
+from nnarmor.base.errors import choice
+
+_CHECKSUMS = ("xor", "twos", "ones", "fletcher", "crc")
+PAPER = (
+    *(f"{checksum}:{loop}" for loop in ("outer", "middle", "inner") for checksum in _CHECKSUMS),
+    *(f"{checksum}+fletcher" for checksum in _CHECKSUMS[:3]),
+)
+DIAGNOSTICS = (*PAPER, "twos:packed", "crc:packed", "abft")
+LIVE = "live"  # `abft` and the weights' signature, which only the CPU kernel has
+_NUMBERS = {name: index for index, name in enumerate((None, *DIAGNOSTICS, LIVE))}
+REGISTERS = ("activations", "weights", "accumulators")
+
+
+def number(diagnostic: str | None) -> int:
+    choice("The diagnostic", diagnostic, [*_NUMBERS] if diagnostic == LIVE else [*DIAGNOSTICS, None])
+    return _NUMBERS[diagnostic]
+
+
+class Signature(NamedTuple):
+    activations: int
+    weights: int
+    results: int
+    failed: int  # ABFT's checksums that are off
+
+    def joined(self) -> int:
+        return self.activations | self.weights << 32 | self.results << 64 | bool(self.failed)
+
+
+class RegisterFault(NamedTuple):
+    """One bit, during the multiply-add of one row of A, one column of B and one step of k."""
+
+    site: int  # 1 + its place in REGISTERS
+    row: int
+    column: int
+    step: int
+    bit: int
+
+
+NO_FAULT = RegisterFault(0, 0, 0, -1, 0)

@@ -1,0 +1,118 @@
+"""The C kernel from Python."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from ctypes import c_float, c_int, c_size_t, c_uint, c_void_p
+
+import numpy as np
+
+from nnarmor.base.errors import choice
+from nnarmor.graph.products import Geometry
+from nnarmor.kernels.catalogue import NO_FAULT, RegisterFault, Signature, number
+from nnarmor.kernels.libraries import library
+
+INSTRUCTIONS = {"reference": 8, "avx2": 16, "avx512": 64, "neon": 16}  # and the pixels across each one's tile
+MOST_THREADS = 64
+
+Call = Callable[[], tuple[np.ndarray, Signature]]
+
+
+class _Shape(ctypes.Structure):
+    _fields_ = [("sizes", c_int * 16), ("activation", c_int), ("low", c_float), ("high", c_float)]
+
+
+class _Operands(ctypes.Structure):
+    _fields_ = [("arrays", c_void_p * 5), ("unpacked", c_int), ("diagnostic", c_int), ("fault", c_int * 5)]
+
+
+class _Signature(ctypes.Structure):
+    _fields_ = [("parts", c_uint * 4)]
+
+
+@functools.lru_cache(256)
+def _shape(g: Geometry) -> _Shape:
+    return _Shape((c_int * 16)(*g.sizes()), *g.activation)
+
+
+class Cpu:
+    """`variant` names a library in `toolchain.VARIANTS`. `NNARMOR_INSTRUCTIONS` overrides the best set."""
+
+    name = "cpu"
+
+    def __init__(self, variant: str = "cpu", instructions: str | None = None) -> None:
+        self._library = c = library(variant)
+        for function in (c.nk_packed_floats, c.nk_packed_place, c.nk_workspace_floats):
+            function.restype = c_size_t
+        c.nk_call.restype, c.nk_call.argtypes = _Signature, [c_void_p, c_void_p, c_int, c_int, c_void_p]
+        self.supported = [name for index, name in enumerate(INSTRUCTIONS) if c.nk_supports(index)]
+        self.instructions = instructions or os.environ.get("NNARMOR_INSTRUCTIONS") or self.supported[-1]
+        choice("The instruction set on this machine", self.instructions, self.supported)
+        self._number, self._own = list(INSTRUCTIONS).index(self.instructions), threading.local()
+
+    def workspace_floats(self, geometry: Geometry) -> int:
+        return self._library.nk_workspace_floats(ctypes.byref(_shape(geometry)))
+
+    def _workspace(self, floats: int) -> int:
+        if getattr(self._own, "floats", 0) < floats:
+            self._own.memory, self._own.floats = np.zeros(floats + 16, np.float32), floats
+            self._own.address = -(-self._own.memory.ctypes.data // 64) * 64
+        return self._own.address
+
+    def pack(self, geometry: Geometry, weights: np.ndarray) -> np.ndarray:
+        """From (filters of all groups, depth)."""
+        shape, source = ctypes.byref(_shape(geometry)), np.ascontiguousarray(weights, np.float32)
+        assert source.size == geometry.groups * geometry.filters * geometry.depth
+        packed = np.empty(self._library.nk_packed_floats(shape), np.float32)
+        self._library.nk_pack(shape, c_void_p(source.ctypes.data), c_void_p(packed.ctypes.data))
+        return packed
+
+    def packed_place(self, geometry: Geometry, filter: int, step: int) -> int:
+        return self._library.nk_packed_place(ctypes.byref(_shape(geometry)), filter, step)
+
+    def prepare(
+        self,
+        geometry: Geometry,
+        x: np.ndarray,
+        weights: np.ndarray,
+        diagnostic: str | None,
+        bias: np.ndarray | None = None,
+        threads: int = 1,
+        fault: RegisterFault = NO_FAULT,
+        out: np.ndarray | None = None,
+    ) -> Call:
+        """A call on these very arrays, which must be contiguous float32. Weights of rank 2 are not packed."""
+        y, shape = np.empty(geometry.output_shape, np.float32) if out is None else out, _shape(geometry)
+        arrays = x, weights, bias, None, y
+        pointers = (c_void_p * 5)(*(None if array is None else array.ctypes.data for array in arrays))
+        operands = _Operands(pointers, weights.ndim == 2, number(diagnostic), (c_int * 5)(*fault))
+        floats = threads * self.workspace_floats(geometry)
+
+        def call(_held: object = arrays) -> tuple[np.ndarray, Signature]:
+            addresses = ctypes.addressof(shape), ctypes.addressof(operands)
+            return y, Signature(*self._library.nk_call(*addresses, self._number, threads, self._workspace(floats)).parts)
+
+        return call
+
+    def matmul(
+        self, a: np.ndarray, b: np.ndarray, diagnostic: str | None, fault: RegisterFault = NO_FAULT, threads: int = 1
+    ) -> tuple[np.ndarray, Signature]:
+        return self.prepare(Geometry.of_matrices(len(a), b.shape[1], len(b)), a, b, diagnostic, None, threads, fault)()
+
+    def edges(self, m: int, n: int, diagnostic: str) -> tuple[list[int], list[int]]:
+        """Where the rows and the columns of C part into pieces that are checked apart from each other."""
+        found = (c_int * 2)()
+        self._library.nk_describe(ctypes.byref(_shape(Geometry.of_matrices(m, n, 1))), found)
+        span, wide = found[0], 6 * found[1]
+        if diagnostic == "abft":
+            return [*range(0, m, span), m], [0, n]
+        panel = INSTRUCTIONS[self.instructions]
+        rows = [row for start in range(0, m, span) for row in range(start, min(m, start + span), panel)]
+        return [*rows, m], [*range(0, wide, 6), *range(wide, n, 4), n]
+
+
+@functools.cache
+def cpu(variant: str = "cpu") -> Cpu:
+    return Cpu(variant)
