@@ -28,7 +28,10 @@ class BuildKernels(build_ext):
                 if not path.exists():
                     toolchain["build"](variant, folder)
             except (OSError, subprocess.CalledProcessError) as error:
-                print(f"The {variant} kernels were not built: {getattr(error, 'stderr', error)}", file=sys.stderr)
+                print(
+                    f"The {variant} kernels were not built: {getattr(error, 'stderr', error)}",
+                    file=sys.stderr,
+                )
 
 
 class AnyPython(bdist_wheel):

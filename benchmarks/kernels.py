@@ -22,16 +22,30 @@ def layers():
     inputs = s.session([layer.input for layer in s.layers]).run(s.images(PHOTOS / "dog.jpg").held(1, 0).feed)
     for layer in s.layers:
         node, x = walk.producer(walk.values_by_name(s.model.graph)[layer.output]), inputs[layer.input]
-        product = find_product(node, *(s.facts[name].shape for name in (layer.input, layer.weight, layer.output)))
+        product = find_product(
+            node, *(s.facts[name].shape for name in (layer.input, layer.weight, layer.output))
+        )
         weights, bias = product.matrix(s.constant(node.inputs[1])), s.constant(node.inputs[2])
         alone = open_session(cut(s.model, [layer.input], [layer.output], s.facts), 1)
-        yield product.geometry, x, weights, bias, lambda alone=alone, feed={layer.input: x}: alone.run(None, feed)
+        yield (
+            product.geometry,
+            x,
+            weights,
+            bias,
+            lambda alone=alone, feed={layer.input: x}: alone.run(None, feed),
+        )
 
 
 def ort_matmul(a, b, constant):
     x, w = (ir.val(name, ir.DataType.FLOAT, list(m.shape)) for name, m in (("a", a), ("b", b)))
     node, w.const_value = ir.node("MatMul", [x, w]), ir.tensor(b) if constant else None
-    graph = ir.Graph([x, w][: 2 - constant], node.outputs, nodes=[node], initializers=[w] * constant, opset_imports={"": 13})
+    graph = ir.Graph(
+        [x, w][: 2 - constant],
+        node.outputs,
+        nodes=[node],
+        initializers=[w] * constant,
+        opset_imports={"": 13},
+    )
     session, feed = open_session(ir.Model(graph, ir_version=8), 1), {"a": a} if constant else {"a": a, "b": b}
     return lambda: session.run(None, feed)
 
@@ -45,7 +59,13 @@ def ratio(title, pairs, rounds=15):
         times[turn, layer, side] = time.perf_counter() - start
     base, other = np.median(times[1:], 0).T
     each = " ".join(f"{r:.2f}" for r in other / base)
-    row(title, f"{1000 * base.sum():.1f}", f"{1000 * other.sum():.1f}", f"{other.sum() / base.sum():.3f}", each)
+    row(
+        title,
+        f"{1000 * base.sum():.1f}",
+        f"{1000 * other.sum():.1f}",
+        f"{other.sum() / base.sum():.3f}",
+        each,
+    )
 
 
 def main(parts):
@@ -54,7 +74,10 @@ def main(parts):
     matrices = [(g.unfolded(x, 0), np.ascontiguousarray(w.T)) for g, x, w, _, _ in found]
 
     def convolutions(diagnostic=None, threads=1):
-        return [kernel.prepare(g, x, w, diagnostic, bias, threads) for (g, x, _, bias, _), w in zip(found, packed, strict=True)]
+        return [
+            kernel.prepare(g, x, w, diagnostic, bias, threads)
+            for (g, x, _, bias, _), w in zip(found, packed, strict=True)
+        ]
 
     def products(diagnostic=None):
         return [lambda a=a, b=b: matmul(a, b, diagnostic) for a, b in matrices]
@@ -67,7 +90,9 @@ def main(parts):
         compare("convolution, over ONNX Runtime's", [layer[-1] for layer in found], convolutions())
         compare("matmul, over ONNX Runtime's", [ort_matmul(a, b, False) for a, b in matrices], products())
         dense = [Geometry.of_matrices(len(a), b.shape[1], len(b)) for a, b in matrices]
-        ours = [kernel.prepare(g, a, kernel.pack(g, b.T), None) for g, (a, b) in zip(dense, matrices, strict=True)]
+        ours = [
+            kernel.prepare(g, a, kernel.pack(g, b.T), None) for g, (a, b) in zip(dense, matrices, strict=True)
+        ]
         compare("the same, both with packed weights", [ort_matmul(a, b, True) for a, b in matrices], ours)
     if "threads" in parts:
         compare("one thread, over two", convolutions(threads=2), convolutions())
@@ -87,7 +112,9 @@ def main(parts):
         there = [(gpu.upload(a), gpu.upload(b)) for a, b in matrices]
         cublas = [lambda a=a, b=b: (a @ b).device.synchronize() for a, b in there]
         for name in (None, *DIAGNOSTICS):
-            compare(f"CUDA {name or 'plain'}, over cuBLAS", cublas, [gpu.prepare(a, b, name) for a, b in there])
+            compare(
+                f"CUDA {name or 'plain'}, over cuBLAS", cublas, [gpu.prepare(a, b, name) for a, b in there]
+            )
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from nnarmor.api.compile import Compiled, compile
     from nnarmor.api.convert import Converted, convert
     from nnarmor.api.demo import Demo, demo
+    from nnarmor.api.diagnostics import Diagnostics, diagnostics
     from nnarmor.api.evaluate import Evaluation, evaluate
     from nnarmor.api.harden import Hardened, harden
     from nnarmor.api.inject import inject
@@ -24,8 +26,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Campaign",
+    "Compiled",
     "Converted",
     "Demo",
+    "Diagnostics",
     "Evaluation",
     "Hardened",
     "InputError",
@@ -34,8 +38,10 @@ __all__ = [
     "Trained",
     "Verdict",
     "Verification",
+    "compile",
     "convert",
     "demo",
+    "diagnostics",
     "evaluate",
     "harden",
     "inject",
@@ -46,6 +52,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.diagnostics": ("Diagnostics", "diagnostics"),
+    "api.compile": ("Compiled", "compile"),
     "faults.results": ("Campaign",),
     "api.inject": ("inject",),
     "api.convert": ("Converted", "convert"),

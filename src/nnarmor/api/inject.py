@@ -124,6 +124,7 @@ def inject(
     trials = Trials(job, subject)
     design = Design(
         model=fingerprint(subject.model),
+        weights=subject.identity,
         data=feed_digest(feed),
         images=trials.images,
         task=" ".join([subject.task.name, *subject.task.values, getattr(subject.task, "layout", "")]).strip(),

@@ -13,7 +13,8 @@ from nnarmor.base.result import Result, plain
 from nnarmor.formats.models import ModelLike
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data, split_inputs
-from nnarmor.runtime.subject import ALARM, FAULT, SCORE, Subject, open_subject
+from nnarmor.runtime.deployed import open_deployed
+from nnarmor.runtime.subject import ALARM, FAULT, SCORE, Subject
 from nnarmor.runtime.tasks.segment import Segmenter
 from nnarmor.runtime.tasks.task import Criteria, Outputs
 from nnarmor.sanitizers.explain import Explainer, Reason
@@ -86,6 +87,7 @@ def run(
     inputs: Data,
     *,
     draw: PathLike | None = None,
+    device: str | None = None,
     min_score: float = Criteria.min_score,
     overlap: float = Criteria.overlap,
     **options: Unpack[ReadOptions],
@@ -97,9 +99,10 @@ def run(
     sources, criteria = split_inputs(inputs), Criteria(min_score, overlap)
     if draw is not None:
         check_writable(Path(draw, "1.png"))
-    subject = open_subject(model, sources[0], **options)
+    subject = open_deployed(model, sources[0], device, **options)
     task, explainer = subject.task, Explainer(subject.model)
     flags = [name for name in (ALARM, SCORE, FAULT) if name in subject.output_names]
+    explainer.values = [] if device not in (None, "cpu") else explainer.values
     session = subject.session([*flags, *explainer.values, *task.values])
     columns: dict[str, Any] = defaultdict(list)
     skipped: dict[str, str] = {}

@@ -1,5 +1,6 @@
 """The one error and the one warning that users see."""
 
+import difflib
 import importlib
 import warnings
 from collections.abc import Iterable
@@ -35,6 +36,12 @@ def choice(option: str, value: object, allowed: Iterable[object]) -> None:
     allowed = list(allowed)
     if value not in allowed:
         raise InputError(f"{option} cannot be {value!r}: choose one of {', '.join(map(str, allowed))}.")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A bracket to put behind a mistyped name."""
+    found = difflib.get_close_matches(word.lower().replace("-", "_"), list(known), 1, 0.3)
+    return f" (the nearest is {found[0]})" if found else ""
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,9 +46,7 @@ def replacing(path: PathLike, suffix: str | None = None) -> Iterator[Path]:
             os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another place."
-        ) from error
+        raise _unwritable(path, error) from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -65,3 +64,39 @@ def refuse_placeholder(path: Path) -> None:
         raise InputError(f"{path} is empty: copy or download it again.")
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull.")
+
+
+@contextmanager
+def filling(path: PathLike, marker: str) -> Iterator[Path]:
+    """Yield an empty folder, whose files move into `path` only if the block ends well.
+
+    `marker` is the file that shows a folder to be ours, and it moves last. Other files in the folder stay,
+    and in a folder that is not ours, none is replaced.
+    """
+    path = Path(path)
+    check_writable(path / marker)
+    temporary = path.resolve().with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        temporary.mkdir(parents=True)
+        yield temporary
+        made = [file.relative_to(temporary) for file in temporary.rglob("*") if file.is_file()]
+        if not (path / marker).exists() and (taken := [name for name in made if (path / name).exists()]):
+            raise InputError(f"{path / taken[0]} is not nnarmor's, and would be lost: choose another folder.")
+        for name in sorted(made, key=lambda name: str(name) == marker):
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(temporary / name, path / name)
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot write {path}: {error.strerror or error}. Free some space or choose another place."
+    )
+
+
+def cache_folder() -> Path:
+    """For compiled kernels. It may be deleted at any time."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nnarmor")

@@ -13,3 +13,4 @@ VNNLIB_CLAUSES = 100_000  # once every `or` is multiplied out
 DARKNET_BYTES = 2**22  # a .cfg
 DARKNET_LAYERS = 4096
 HELD_BYTES = 2**30  # the images that a campaign or a search keeps in memory
+TOML_BYTES = 2**22  # a project or a plan

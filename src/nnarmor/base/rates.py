@@ -24,3 +24,8 @@ def rate(hits: int, count: int) -> Estimate | None:
     low = betaincinv(hits, count - hits + 1, 0.025) if hits else 0.0
     high = betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1.0
     return Estimate(hits / count, float(low), float(high))
+
+
+def lower_bound(hits: int, count: int) -> float:
+    """The exact one-sided bound at 95%: 299 of 299 show 99%."""
+    return float(betaincinv(hits, count - hits + 1, 0.05)) if hits else 0.0

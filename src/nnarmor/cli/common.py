@@ -30,6 +30,13 @@ Model = Annotated[
 Report = Annotated[Path | None, typer.Option(help="Write an HTML report.")]
 MinScore = Annotated[float, typer.Option(help="The least score of a detector's box.")]
 Overlap = Annotated[float, typer.Option(help="The IoU from which the weaker of two boxes is dropped.")]
+Device = Annotated[
+    str, typer.Option(metavar="cpu|cuda|shim", help="The shim runs the CUDA source on the CPU.")
+]
+Prefix = Annotated[str, typer.Option(help="In place of nnarmor, in the C names.")]
+Compiler = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="The C compiler, also a cross-compiler.")
+]
 Clip = Annotated[bool, typer.Option(help="Hold perturbed images to the pixel range.")]
 
 _NUMBERS = {

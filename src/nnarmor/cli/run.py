@@ -60,6 +60,7 @@ def run(
     draw: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Draw boxes and masks into this folder.")
     ] = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda|shim", help="Where the layers run.")] = None,
     min_score: MinScore = 0.5,
     overlap: Overlap = 0.45,
     json: Json = False,
@@ -69,7 +70,7 @@ def run(
     from nnarmor.api.run import run
 
     with common.shown_warnings() as seen:
-        result = run(model, inputs, draw=draw, min_score=min_score, overlap=overlap, **options)
+        result = run(model, inputs, draw=draw, device=device, min_score=min_score, overlap=overlap, **options)
     if fail_on_alarm and result.alarm is None and result.fault is None:
         raise InputError(f"{model} has no sanitizer, so it can never alarm: run nnarmor harden on it first.")
     if json:

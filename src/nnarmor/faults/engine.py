@@ -177,9 +177,7 @@ def choose_engine(subject: Subject, layer: Layer, tensor: str, wanted: Sequence[
     values = walk.values_by_name(graph)
     node, own = walk.producer(values[layer.output]), tensor == layer.weight
     # Rounding to a narrow type would magnify the last bits, in which a difference is not exact.
-    narrow = any(n.op_type.startswith(("Q", "DynamicQ")) for n in graph) or any(
-        f.dtype == np.float16 for f in facts.values()
-    )
+    narrow = subject.quantised or any(f.dtype == np.float16 for f in facts.values())
     fact = facts[layer.output if own else tensor]
     if narrow or fact.dtype != np.float32 or (own and len(values[tensor].uses()) > 1):
         return Suffix(subject, tensor, wanted)

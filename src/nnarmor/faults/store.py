@@ -34,6 +34,7 @@ class Design(Stored):
     KEY: ClassVar[str] = "nnarmor.campaign"
 
     model: str  # its fingerprint
+    weights: str  # and that of its layers alone
     data: str  # that of the images, as the model takes them
     images: int
     task: str

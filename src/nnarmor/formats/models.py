@@ -20,6 +20,7 @@ from nnarmor.formats import darknet, exports
 
 ModelLike = PathLike | onnx.ModelProto | ir.Model | Any  # or a PyTorch or Keras model
 
+NATIVE_MANIFEST, NATIVE_SOURCE = "native.json", "source.onnx"  # in a native folder
 ONE_FILE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GiB; this leaves room for the graph and our checks
 _SMALL_TENSOR_BYTES = 1024  # shapes and axes: shape inference must find them in the graph itself
 
@@ -42,13 +43,21 @@ def _refuse_other_formats(path: Path) -> None:
         )
 
 
+def is_native(model: ModelLike) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model, NATIVE_MANIFEST).is_file()
+
+
 def _read(path: Path, shapes: Iterable[tuple[int, ...]], weights: PathLike | None) -> ir.Model:
     if weights is not None or path.suffix.lower() in darknet.SUFFIXES:
         return darknet.read_darknet(path, weights)
     if (path / "saved_model.pb").exists() or path.suffix in (".pb", ".meta", ".index", ".ckpt"):
         raise InputError(f"{path} is a TensorFlow model: convert it with python -m tf2onnx.convert.")
+    if is_native(path):
+        path = existing(path / NATIVE_SOURCE, "model")
     if path.is_dir():
-        raise InputError(f"{path} is a folder: give the model's .onnx file.")
+        raise InputError(
+            f"{path} is a folder: give the model's file, or a folder that nnarmor compile wrote."
+        )
     refuse_placeholder(path)
     if exports.is_keras_file(path):
         return exports.from_keras(exports.load_keras(path), shapes)

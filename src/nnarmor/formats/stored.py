@@ -1,7 +1,7 @@
 """Versioned records, as kept in a model's metadata or in our own files."""
 
 import json
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import onnx_ir as ir
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -22,17 +22,28 @@ class Stored(BaseModel):
     @classmethod
     def loads(cls, text: str) -> Self:
         try:
-            fields = json.loads(text)
+            return cls.from_fields(json.loads(text))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise cls._damaged(one_line(error, 120)) from error
+
+    @classmethod
+    def _damaged(cls, cause: str) -> InputError:
+        return InputError(f"This file's {cls.KEY} record is damaged ({cause}): write the file again.")
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
+        try:
             if fields["version"] > cls.VERSION:
                 raise InputError(
                     f"This file's {cls.KEY} record has format version {fields['version']}, and this "
                     f"nnarmor reads up to {cls.VERSION}: upgrade nnarmor."
                 )
-            return cls.model_validate(fields)
-        except (json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
-            raise InputError(
-                f"This file's {cls.KEY} record is damaged ({one_line(error, 120)}): write the file again."
-            ) from error
+            return cls.model_validate({key: value for key, value in fields.items() if key != "version"})
+        except (KeyError, TypeError) as error:
+            raise cls._damaged("it has no version number") from error
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise cls._damaged(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
 
     def store(self, model: ir.Model) -> None:
         model.metadata_props[self.KEY] = self.dumps()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -50,7 +50,13 @@ class Geometry:
 
     def sizes(self) -> list[int]:
         pairs = self.size, self.out_size, self.kernel, self.strides, self.dilations, self.pads
-        return [int(self.dense), self.groups, self.filters, self.channels, *(n for pair in pairs for n in pair)]
+        return [
+            int(self.dense),
+            self.groups,
+            self.filters,
+            self.channels,
+            *(n for pair in pairs for n in pair),
+        ]
 
     def unfolded(self, x: np.ndarray, group: int) -> np.ndarray:
         """One image's activations as the matrix (pixels, depth)."""
@@ -72,6 +78,13 @@ class Product:
     geometry: Geometry
     repeats: int
     transposed: bool  # whether each group's stored weights are (depth, filters)
+
+    def on(self, x: Sequence[int]) -> Self:
+        """For an input with another number of images."""
+        g = self.geometry
+        if not g.dense:
+            return replace(self, repeats=x[0])
+        return replace(self, geometry=Geometry.of_matrices(math.prod(x) // g.depth, g.filters, g.depth))
 
     def matrix(self, weights: np.ndarray) -> np.ndarray:
         """The stored weights as (filters of all groups, depth)."""
@@ -100,11 +113,32 @@ def find_product(node: ir.Node, x: Sequence[int], weights: Sequence[int], y: Seq
         w = window(settings, x[2:], weights[2:])
         pairs = (_pair(one) for one in (x[2:], y[2:], w.kernel, w.strides, w.dilations))
         size, out_size, kernel, strides, dilations = pairs
-        g = Geometry(False, groups, weights[0] // groups, weights[1], size, out_size, kernel, strides, dilations, _pair(w.before, 0))
+        g = Geometry(
+            False,
+            groups,
+            weights[0] // groups,
+            weights[1],
+            size,
+            out_size,
+            kernel,
+            strides,
+            dilations,
+            _pair(w.before, 0),
+        )
         return Product(g, x[0], False)
     if kind == "ConvTranspose" and len(x) in (3, 4):
         flat = 1, math.prod(x[2:])
-        return Product(Geometry(False, groups, math.prod(weights[1:]), weights[0] // groups, flat, flat), x[0], True)
-    if kind in ("Gemm", "MatMul") and math.prod(weights) == math.prod(weights[-2:]) and not settings.get("transA"):
-        return Product(Geometry.of_matrices(math.prod(x[:-1]), math.prod(weights) // x[-1], x[-1]), 1, not settings.get("transB"))
+        return Product(
+            Geometry(False, groups, math.prod(weights[1:]), weights[0] // groups, flat, flat), x[0], True
+        )
+    if (
+        kind in ("Gemm", "MatMul")
+        and math.prod(weights) == math.prod(weights[-2:])
+        and not settings.get("transA")
+    ):
+        return Product(
+            Geometry.of_matrices(math.prod(x[:-1]), math.prod(weights) // x[-1], x[-1]),
+            1,
+            not settings.get("transB"),
+        )
     return None

@@ -37,7 +37,9 @@ def matmul(
     """
     a, b = _matrix("a", a), _matrix("b", b)
     if a.shape[1] != len(b):
-        raise InputError(f"The shapes {a.shape} and {b.shape} do not fit: a needs a column for each row of b.")
+        raise InputError(
+            f"The shapes {a.shape} and {b.shape} do not fit: a needs a column for each row of b."
+        )
     choice("diagnostic", diagnostic, [*DIAGNOSTICS, None])
     if not isinstance(threads, int | np.integer) or threads < 1:
         raise InputError(f"threads is {threads!r}: give a whole number from 1.")

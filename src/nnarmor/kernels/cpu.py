@@ -14,7 +14,12 @@ from nnarmor.graph.products import Geometry
 from nnarmor.kernels.catalogue import NO_FAULT, RegisterFault, Signature, number
 from nnarmor.kernels.libraries import library
 
-INSTRUCTIONS = {"reference": 8, "avx2": 16, "avx512": 64, "neon": 16}  # and the pixels across each one's tile
+INSTRUCTIONS = {
+    "reference": 16,
+    "avx2": 16,
+    "avx512": 64,
+    "neon": 16,
+}  # and the pixels across each one's tile
 MOST_THREADS = 64
 
 Call = Callable[[], tuple[np.ndarray, Signature]]
@@ -92,14 +97,25 @@ class Cpu:
 
         def call(_held: object = arrays) -> tuple[np.ndarray, Signature]:
             addresses = ctypes.addressof(shape), ctypes.addressof(operands)
-            return y, Signature(*self._library.nk_call(*addresses, self._number, threads, self._workspace(floats)).parts)
+            return y, Signature(
+                *self._library.nk_call(*addresses, self._number, threads, self._workspace(floats)).parts
+            )
 
         return call
 
+    @staticmethod
+    def matrices(a: np.ndarray, b: np.ndarray) -> Geometry:
+        return Geometry.of_matrices(len(a), b.shape[1], len(b))
+
     def matmul(
-        self, a: np.ndarray, b: np.ndarray, diagnostic: str | None, fault: RegisterFault = NO_FAULT, threads: int = 1
+        self,
+        a: np.ndarray,
+        b: np.ndarray,
+        diagnostic: str | None,
+        fault: RegisterFault = NO_FAULT,
+        threads: int = 1,
     ) -> tuple[np.ndarray, Signature]:
-        return self.prepare(Geometry.of_matrices(len(a), b.shape[1], len(b)), a, b, diagnostic, None, threads, fault)()
+        return self.prepare(self.matrices(a, b), a, b, diagnostic, None, threads, fault)()
 
     def edges(self, m: int, n: int, diagnostic: str) -> tuple[list[int], list[int]]:
         """Where the rows and the columns of C part into pieces that are checked apart from each other."""

@@ -45,7 +45,9 @@ class Cuda(ABC):
 
         return call
 
-    def matmul(self, a: Any, b: Any, diagnostic: str | None, fault: RegisterFault = NO_FAULT) -> tuple[np.ndarray, Signature]:
+    def matmul(
+        self, a: Any, b: Any, diagnostic: str | None, fault: RegisterFault = NO_FAULT
+    ) -> tuple[np.ndarray, Signature]:
         c, signature = self.prepare(a, b, diagnostic, fault)()
         return self.download(c), signature
 
@@ -104,7 +106,11 @@ class Gpu(Cuda):
 
 def source() -> str:
     """As one text, so that CuPy's cache sees a change in the header too."""
-    return (SOURCES / "gemm.cu").read_text().replace('#include "checksums.h"', (SOURCES / "checksums.h").read_text())
+    return (
+        (SOURCES / "gemm.cu")
+        .read_text()
+        .replace('#include "checksums.h"', (SOURCES / "checksums.h").read_text())
+    )
 
 
 def open_cuda(device: str, inject: bool = False, optimise: bool = True) -> Cuda:

@@ -2,11 +2,11 @@
 
 import ctypes
 import functools
-import os
 import subprocess
 from pathlib import Path
 
 from nnarmor.base.errors import InputError, one_line
+from nnarmor.base.files import cache_folder
 from nnarmor.base.progress import announce
 from nnarmor.kernels import toolchain
 
@@ -14,7 +14,7 @@ from nnarmor.kernels import toolchain
 @functools.cache
 def library(variant: str) -> ctypes.CDLL:
     """Its calls release the GIL."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nnarmor")
+    cache = cache_folder()
     places = [folder / toolchain.library_name(variant) for folder in (Path(__file__).with_name("lib"), cache)]
     if not (path := next((place for place in places if place.exists()), None)):
         announce(f"Building the {variant} kernels, once.")

@@ -46,7 +46,10 @@ def build(variant: str, folder: Path) -> Path:
         command = [*compiler(variant), *FLAGS, *flags, *map(str, arguments)]
         subprocess.run(command, check=True, capture_output=True, text=True, cwd=work)
 
-    with tempfile.TemporaryDirectory(dir=folder.absolute()) as work, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with (
+        tempfile.TemporaryDirectory(dir=folder.absolute()) as work,
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+    ):
         list(pool.map(lambda name: call("-c", SOURCES.absolute() / name, "-o", f"{name}.o"), files))
         call("-shared", *(f"{name}.o" for name in files), "-lm", "-o", "built.so")
         return Path(work, "built.so").replace(folder / library_name(variant))

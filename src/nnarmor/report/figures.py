@@ -17,6 +17,7 @@ from nnarmor.evaluation.metrics import roc
 from nnarmor.evaluation.proofs import CurvePoint
 from nnarmor.evaluation.tally import SetResult
 from nnarmor.faults.results import LayerResult
+from nnarmor.protection.survey import LayerSurvey
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 STYLE = {
@@ -130,4 +131,19 @@ def bit_map(layers: Sequence[LayerResult]) -> str:
     axes.set_xticks(range(len(bits)), [str(bit) for bit in bits], fontsize=9 if len(bits) < 20 else 6)
     axes.set(xlabel="bit", facecolor="#c8ced4")
     axes.figure.colorbar(image, format=PercentFormatter(1), label="failures")
+    return finish(axes)
+
+
+def trade_off(layer: LayerSurvey) -> str:
+    axes, best = new_axes(3.4, 2.3), -1.0
+    for name, one in sorted(layer.diagnostics.items(), key=lambda item: item[1].overhead):
+        leads = one.worst > best
+        axes.plot(one.overhead, one.worst, "o", markersize=4, color=_COLOURS[0] if leads else "#7f8c99")
+        if leads:
+            best = one.worst
+            axes.annotate(name, (one.overhead, best), (4, 3), textcoords="offset points", fontsize=7)
+    axes.set(xscale="log", xlabel="time over the plain kernel", ylim=(-0.03, 1.12))
+    axes.set_xticks([1, 2, 5, 10], ["1", "2", "5", "10"])
+    axes.minorticks_off()
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     return finish(axes)

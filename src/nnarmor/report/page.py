@@ -17,6 +17,8 @@ _TITLES = {
     "evaluation": "Sanitizer report",
     "verification": "Robustness report",
     "campaign": "Fault campaign",
+    "diagnostics": "Diagnostics",
+    "protection": "Protection report",
 }
 
 

@@ -63,14 +63,15 @@ class Session:
             model = model.clone()
             values = walk.values_by_name(model.graph)
             walk.keep_only(model.graph, [values[name] for name in dict.fromkeys(outputs)])
-        self.batch, self.raw = batch, open_session(model, threads, optimise)
-        self.inputs = [value.name for value in self.raw.get_inputs()]
-        self.outputs = [output.name for output in self.raw.get_outputs()]
+        self.batch, self._raw = batch, open_session(model, threads, optimise)
+        self.inputs = [value.name for value in self._raw.get_inputs()]
+        self.outputs = [output.name for output in self._raw.get_outputs()]
         self._per_image = [walk.name_of(v) for v in walk.fed_inputs(model.graph) if is_per_image(v, batch)]
 
-    def _once(self, feed: Feed) -> list[np.ndarray]:
+    def once(self, feed: Feed) -> list[np.ndarray]:
+        """One call of the runtime, on a feed that it takes as it is."""
         try:
-            return self.raw.run(None, feed)
+            return self._raw.run(None, feed)
         except Exception as error:
             shapes = ", ".join(f"{name} {array.shape}" for name, array in feed.items())
             raise InputError(
@@ -92,8 +93,8 @@ class Session:
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
         if self.batch is None or (count := self.count(feed)) == self.batch:
-            return dict(zip(self.outputs, self._once(feed), strict=True))
-        runs = [self._once(piece) for piece in self.pieces(feed, self.batch)]
+            return dict(zip(self.outputs, self.once(feed), strict=True))
+        runs = [self.once(piece) for piece in self.pieces(feed, self.batch)]
         results = {}
         for name, parts in zip(self.outputs, zip(*runs, strict=True), strict=True):
             joined = np.concatenate([np.atleast_1d(part) for part in parts])

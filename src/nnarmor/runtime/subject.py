@@ -1,5 +1,6 @@
 """The model that a command works on, with all that is known about feeding and reading it."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -89,6 +90,20 @@ class Subject:
     @property
     def protected(self) -> bool:
         return FAULT in self.output_names
+
+    @property
+    def quantised(self) -> bool:
+        return any(
+            "Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in self.model.graph
+        )
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the layers' names and weights. Hardening and protecting leave it as it is."""
+        digest, weights = hashlib.sha256(), self.constants([layer.weight for layer in self.layers])
+        for layer in self.layers:
+            digest.update(layer.name.encode() + weights[layer.weight].tobytes())
+        return digest.hexdigest()
 
     @property
     def output_names(self) -> list[str]:

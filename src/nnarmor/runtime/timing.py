@@ -29,9 +29,11 @@ def seconds_of(run: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def compare(plain: Callable[[], object], other: Callable[[], object], batch: int, seconds: float) -> Cost:
+def compare(
+    plain: Callable[[], object], other: Callable[[], object], batch: int, seconds: float, turn: float = 0.01
+) -> Cost:
     plain(), other()
-    repeats = max(1, round(0.01 / seconds_of(plain)))  # turns long enough for each to warm its caches
+    repeats = max(1, round(turn / seconds_of(plain)))  # turns long enough for each to warm its caches
     pairs: list[tuple[float, float]] = []
     end = time.perf_counter() + seconds
     while len(pairs) < _LEAST_PAIRS or time.perf_counter() < end:
@@ -48,5 +50,4 @@ def compare(plain: Callable[[], object], other: Callable[[], object], batch: int
 def compare_sessions(plain: Session, other: Session, feed: Feed, batch: int, seconds: float) -> Cost:
     """Time `batch` images, taken in turn from `feed`. Both sessions should have one thread."""
     feed = plain.take(feed, np.arange(batch) % plain.count(feed))
-    plain.run(feed), other.run(feed)  # a failure is named here; the timed calls are bare
-    return compare(lambda: plain.raw.run(None, feed), lambda: other.raw.run(None, feed), batch, seconds)
+    return compare(lambda: plain.once(feed), lambda: other.once(feed), batch, seconds)

@@ -2,11 +2,15 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nnarmor.base.errors import InputError, some
 from nnarmor.formats.images import Feed
+from nnarmor.graph import walk
 from nnarmor.graph.cut import cut
 from nnarmor.graph.layers import Layer
+from nnarmor.graph.products import Product, find_product
 from nnarmor.runtime.session import Session
 from nnarmor.runtime.subject import Subject
 from nnarmor.runtime.timing import seconds_of
@@ -31,6 +35,23 @@ def dimensions(subject: Subject, layer: Layer) -> tuple[int, int, int]:
         return y.per_image // y.shape[1], weight.shape[0], math.prod(weight.shape[1:])
     k = max(1, round(math.sqrt(x.per_image * math.prod(weight.shape[-2:]) / y.per_image)))  # mk · kn / mn
     return max(1, x.per_image // k), math.prod(weight.shape[-2:]) // k, k
+
+
+def find_products(subject: Subject, layers: Sequence[Layer]) -> dict[str, Product]:
+    values, found = walk.values_by_name(subject.model.graph), {}
+    for layer in layers:
+        node, shapes = (
+            walk.producer(values[layer.output]),
+            (subject.facts[n].shape for n in (layer.input, layer.weight, layer.output)),
+        )
+        if node.inputs[0] is values[layer.input] and (product := find_product(node, *shapes)):
+            found[layer.name] = product
+    if odd := [f"{layer.name} ({layer.op_type})" for layer in layers if layer.name not in found]:
+        raise InputError(
+            f"The kernels cannot run {some(odd)}: they take float or QDQ convolutions of one or two axes, and "
+            "activations times a matrix of weights."
+        )
+    return found
 
 
 def measure_layers(subject: Subject, feed: Feed) -> dict[str, Workload]:

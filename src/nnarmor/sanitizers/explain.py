@@ -28,6 +28,7 @@ class Explainer:
         self._record = record = SanitizerRecord.find(model)
         names = [record.values, *(c.evidence for c in record.checks if c.evidence)] if record else []
         self.values = names if walk.values_by_name(model.graph).keys() >= set(names) else []
+        self.taps = record.taps if record and self.values else None
 
     def _layers(self, check: StoredCheck, outputs: dict[str, np.ndarray], row: int) -> list[str]:
         if check.evidence is None or self._record is None:

@@ -39,6 +39,7 @@ class SanitizerRecord(Stored):
     checks: list[StoredCheck]
     prefix: str  # of the names of all that was added
     values: str  # an inner value, (images, checks); a check alarms above 1
+    taps: str | None  # an inner value, (images, neurons)
 
 
 def strip(model: ir.Model) -> None:
@@ -117,6 +118,7 @@ def insert(subject: Subject, sanitizer: Sanitizer, options: Options) -> ir.Model
         checks=stored,
         prefix=b.prefix,
         values=walk.name_of(checks),
+        taps=walk.name_of(w.neurons) if sanitizer.neurons.taps else None,
     ).store(w.model)
     subject.settings.store(w.model)
     return w.model

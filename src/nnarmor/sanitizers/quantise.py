@@ -74,7 +74,9 @@ def _decoding(subject: Subject, graph: onnx.GraphProto) -> list[str]:
 
 
 def check_quantisable(subject: Subject) -> None:
-    if any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in subject.model.graph):
+    if subject.protected:
+        raise InputError("--int8 would break the model's live checks: quantise the unprotected model.")
+    if subject.quantised:
         raise InputError("The model is already quantised: drop --int8.")
     if any(subject.facts[layer.output].dtype != np.float32 for layer in subject.layers):
         raise InputError("--int8 needs a float32 model: export one, or drop --int8.")

@@ -1,8 +1,8 @@
-/* Plain C, lane by lane. It defines the result. */
+/* Plain C, lane by lane. It defines the result, and with NEON's tile, NEON's signatures too. */
 #include <math.h>
 
 #define LANES 4
-#define VECTORS 2
+#define VECTORS 4
 #define TARGET
 #define OPAQUE(x) __asm__("" : "+m"(x))
 #define WORK NK(work_reference)

@@ -1,0 +1,69 @@
+"""A model for one image, with every shape known and every constant worked out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.graph import walk
+from nnarmor.graph.facts import Facts
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Every node depends on an input. `evaluate` runs one node with other inputs and attributes."""
+
+    model: ir.Model
+    facts: Facts
+    evaluate: Callable[[str, Sequence[np.ndarray | None], dict, int], list[np.ndarray]]
+
+
+def fixed(value: ir.Value | None) -> np.ndarray | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def sole_reader(value: ir.Value, kept: Sequence[str]) -> ir.Node | None:
+    alone = len(value.uses()) == 1 and not value.is_graph_output() and value.name not in kept
+    return value.consumers()[0] if alone else None
+
+
+def _channel_terms(node: ir.Node, x: ir.Value, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The gain and the offset of each channel, if that is all that the node does."""
+    others = [array.astype(np.float64) for value in node.inputs if (array := fixed(value)) is not None]
+    if len(others) != len(node.inputs) - 1 or node.domain:
+        return None
+    if node.op_type == "BatchNormalization" and len(node.outputs) == 1 and others[0].ndim == 1:
+        scale, bias, mean, variance = others
+        gain = scale / np.sqrt(variance + walk.attribute(node, "epsilon", 1e-5))
+        return gain, bias - mean * gain
+    if node.op_type == "Add" and others[0].ndim <= len(shape):
+        spans = (1,) * (len(shape) - others[0].ndim) + others[0].shape
+        if others[0].size == spans[1] in (1, shape[1]):
+            return np.ones(shape[1]), np.resize(others[0], shape[1])
+    return None
+
+
+def fold_into_convolutions(
+    model: ir.Model, facts: Facts, kept: Sequence[str], new: Callable[[np.ndarray], ir.Value]
+) -> None:
+    """A BatchNorm or a bias behind a convolution becomes part of it, as in ONNX Runtime."""
+    for node in [node for node in model.graph if walk.operator(node) == "Conv"]:
+        y = node.outputs[0]
+        while reader := sole_reader(y, kept):
+            weights, bias = fixed(node.inputs[1]), walk.optional(node, 2)
+            terms = _channel_terms(reader, y, facts[walk.name_of(y)].shape)
+            if terms is None or weights is None or (bias and fixed(bias) is None):
+                break
+            gain, offset = terms
+            parts = (
+                weights * gain.reshape(-1, *[1] * (weights.ndim - 1)),
+                offset + (gain * fixed(bias) if bias else 0),
+            )
+            node.resize_inputs(3)
+            for index, array in enumerate(parts, 1):
+                node.replace_input_with(index, new(array.astype(weights.dtype)))
+            name = reader.outputs[0].name
+            reader.outputs[0].replace_all_uses_with(y, replace_graph_outputs=True)
+            model.graph.remove(reader, safe=True)
+            y.name = name

@@ -1,0 +1,139 @@
+"""A native model's folder: its sources, its Makefile, and building them."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from nnarmor.base.errors import InputError, one_line
+from nnarmor.base.files import cache_folder, replacing
+from nnarmor.kernels import toolchain
+from nnarmor.native.emit import Sources
+
+_TEMPLATES = Path(__file__).with_name("c")
+_NOT_NEEDED = ("binding.c", "config.h", "gemm.cu", "shim.cpp")
+_KERNELS = [f"kernels/{name}" for name in toolchain.KERNEL_FILES]
+_LIBRARY = ["model.c", "weights.S", *_KERNELS]
+_OPTIMISE, _VECTORISE = "-O2", "-O3"
+_FLAGS = ("-std=gnu11", "-Wall", "-Wextra", *toolchain.FLAGS, "-fno-trapping-math")
+
+_MAKEFILE = f"""\
+# make CC=aarch64-linux-gnu-gcc AR=aarch64-linux-gnu-ar cross-compiles. Never add -ffast-math.
+CFLAGS ?= {_OPTIMISE}
+NEEDED = {" ".join(_FLAGS)}
+OBJECTS = {" ".join(str(Path(name).with_suffix(".o")) for name in _LIBRARY)}
+HEADERS = $(wildcard *.h kernels/*.h)
+
+all: model libmodel.so libmodel.a
+
+model: main.o $(OBJECTS)
+	$(CC) $(CFLAGS) $(LDFLAGS) -pthread $^ -lm -o $@
+
+libmodel.so: $(OBJECTS)
+	$(CC) $(CFLAGS) -shared -Wl,-Bsymbolic -pthread $^ -lm -o $@
+
+libmodel.a: $(OBJECTS)
+	$(AR) rcs $@ $^
+
+model.o: CFLAGS += {_VECTORISE}
+
+%.o: %.c $(HEADERS)
+	$(CC) $(CFLAGS) $(NEEDED) -c $< -o $@
+
+weights.o: weights.S weights.bin
+	$(CC) -c $< -o $@
+
+clean:
+	rm -f model libmodel.so libmodel.a main.o $(OBJECTS)
+
+.PHONY: all clean
+"""
+
+
+def check_prefix(prefix: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,62}", prefix) or prefix.lower() == "nk":
+        raise InputError(f"--prefix cannot be {prefix!r}: give a letter, then letters, digits or _.")
+
+
+def find_compiler(cc: str | None) -> list[str]:
+    command = shlex.split(cc) if cc else toolchain.compiler("cpu")
+    if not command or not shutil.which(command[0]):
+        raise InputError(
+            f"There is no C compiler {' '.join(command)!r}: install GCC or Clang, or name one with --cc."
+        )
+    return [str(Path(shutil.which(command[0]) or "").absolute()), *command[1:]]
+
+
+def write_sources(folder: Path, sources: Sources, prefix: str) -> None:
+    def own(code: str) -> str:
+        code = re.sub(r"\bNNARMOR_(?!FAULT\b)", f"{prefix.upper()}_", code)
+        return re.sub(r"\bnnarmor_(?=\w)(?!alarm\b|score\b|fault\b)", f"{prefix}_", code)
+
+    constants = [f"#define NNARMOR_{key} {value}" for key, value in sources.constants().items()]
+    constants += [f"#define {prefix.upper()}_FAULT NNARMOR_FAULT"] * (prefix.upper() != "NNARMOR")
+    for path in _TEMPLATES.iterdir():
+        (folder / path.name).write_text(own(path.read_text().replace("@CONSTANTS@", "\n".join(constants))))
+    shutil.copytree(
+        toolchain.SOURCES, folder / "kernels", ignore=lambda *_: _NOT_NEEDED, copy_function=shutil.copyfile
+    )
+    (folder / "kernels/config.h").write_text(sources.config(prefix))
+    (folder / "graph.h").write_text(
+        sources.graph().replace("const nnarmor_tensor ", f"const {prefix}_tensor ")
+    )
+    (folder / "Makefile").write_text(_MAKEFILE)
+    sources.weights().tofile(folder / "weights.bin")
+
+
+class Builder:
+    """Does what the Makefile does, with no need for make. Objects go into `work`."""
+
+    def __init__(self, folder: Path, work: Path, compiler: Sequence[str]) -> None:
+        self._folder, self._work, self._compiler = folder, work, list(compiler)
+        digest = hashlib.sha256(repr((self._compiler, _FLAGS, self._call(*compiler, "--version"))).encode())
+        for path in sorted((folder / "kernels").iterdir()):
+            digest.update(path.read_bytes())
+        self._cache = cache_folder() / digest.hexdigest()[:24]
+
+    def _call(self, *command: object) -> str:
+        try:
+            return subprocess.run(
+                list(map(str, command)), check=True, capture_output=True, text=True, cwd=self._folder
+            ).stdout
+        except (OSError, subprocess.CalledProcessError) as error:
+            lines = str(getattr(error, "stderr", error)).splitlines()
+            cause = next((line for line in lines if "error" in line.lower()), " ".join(lines))
+            raise InputError(
+                f"{Path(str(command[0])).name} failed ({one_line(Exception(cause), 200)}): check --cc and the free "
+                "space. It must be GCC or Clang for Linux."
+            ) from error
+
+    def _object(self, name: str) -> Path:
+        return self._work / f"{Path(name).stem}.o"
+
+    def _compile(self, name: str) -> None:
+        """The kernels are the same for many models, so their objects are kept in the user's cache."""
+        target, cached = self._object(name), self._cache / self._object(name).name
+        if name in _KERNELS and cached.exists():
+            shutil.copyfile(cached, target)
+            return
+        self._call(
+            *self._compiler, _VECTORISE if name == "model.c" else _OPTIMISE, *_FLAGS, "-c", name, "-o", target
+        )
+        if name in _KERNELS:
+            with contextlib.suppress(InputError), replacing(cached) as temporary:
+                shutil.copyfile(target, temporary)
+
+    def build(self, only_weights: bool = False) -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(self._compile, ["weights.S"] if only_weights else [*_LIBRARY, "main.c"]))
+        objects, cc = [self._object(name) for name in _LIBRARY], self._compiler
+        self._call(*cc, "-shared", "-Wl,-Bsymbolic", "-pthread", *objects, "-lm", "-o", "libmodel.so")
+        self._call(*cc, "-pthread", self._object("main.c"), *objects, "-lm", "-o", "model")
+        (self._folder / "libmodel.a").unlink(missing_ok=True)
+        self._call(self._call(*cc, "-print-prog-name=ar").strip(), "rcs", "libmodel.a", *objects)

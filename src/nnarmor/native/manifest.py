@@ -1,0 +1,32 @@
+"""What Python needs to know of a native folder: `native.json`."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import BaseModel
+
+from nnarmor.formats.models import NATIVE_MANIFEST
+from nnarmor.formats.stored import Stored
+from nnarmor.formats.tables import read_text
+from nnarmor.native.plan import Plan
+
+
+class Array(BaseModel):
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+
+class Manifest(Stored):
+    KEY: ClassVar[str] = "nnarmor.native"
+
+    device: str  # cpu; or cuda or shim, which run from Python and have no library
+    prefix: str
+    inputs: list[Array]
+    outputs: list[Array]
+    kept: list[Array]  # inner values that can be read after a run
+    plan: Plan | None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return Manifest.loads(read_text(folder / NATIVE_MANIFEST))

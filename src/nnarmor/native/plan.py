@@ -1,0 +1,65 @@
+"""A plan: the pattern, and each layer's diagnostic. Its file is TOML that a person can edit."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from pydantic import ConfigDict
+
+from nnarmor.base.errors import InputError, choice, nearest, some
+from nnarmor.base.files import PathLike, existing
+from nnarmor.formats.stored import Stored
+from nnarmor.formats.toml import read_toml
+from nnarmor.kernels.catalogue import DIAGNOSTICS, LIVE
+
+PATTERNS = ("live", "periodic", "redundant")
+NONE = "none"
+
+
+def candidates(pattern: str) -> tuple[str, ...]:
+    """ABFT has no signature to compare, and a signature needs a reference run."""
+    return (LIVE,) if pattern == "live" else tuple(name for name in DIAGNOSTICS if name != "abft")
+
+
+class Plan(Stored):
+    KEY: ClassVar[str] = "nnarmor.plan"
+    model_config = ConfigDict(extra="forbid")
+
+    pattern: str
+    layers: dict[str, str]
+    model: str | None = None  # the fingerprint of the model that it was measured on
+    runs_per_test: int | None = None  # for `periodic`, with a safety time
+
+    def diagnostic(self, layer: str | None) -> str | None:
+        return None if (name := self.layers.get(layer or "", NONE)) == NONE else name
+
+    def check(self, layers: Sequence[str]) -> None:
+        choice("The plan's pattern", self.pattern, PATTERNS)
+        if unknown := [name for name in self.layers if name not in layers]:
+            raise InputError(
+                f"The model has no layer {some(unknown, 3)}{nearest(unknown[0], layers)}: correct the plan."
+            )
+        if missing := [name for name in layers if name not in self.layers]:
+            raise InputError(f'The plan leaves out {some(missing)}: give each a diagnostic, or "{NONE}".')
+        for name, diagnostic in self.layers.items():
+            choice(
+                f"With the {self.pattern} pattern, the diagnostic of {name}",
+                diagnostic,
+                [*candidates(self.pattern), NONE],
+            )
+
+    def toml(self, notes: Mapping[str, str] | None = None) -> str:
+        def quoted(value: object) -> str:
+            return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+        head = {"version": self.VERSION, **self.model_dump(exclude={"layers"}, exclude_none=True)}
+        lines = ["# A protection plan, for nnarmor compile --plan. An edited plan has not been measured."]
+        lines += [*(f"{key} = {quoted(value)}" for key, value in head.items()), "", "[layers]"]
+        lines.append(f"# One of {', '.join([*candidates(self.pattern), NONE])}.")
+        for name, diagnostic in self.layers.items():
+            lines.append(f"{quoted(name)} = {quoted(diagnostic)}" + (f"  # {notes[name]}" if notes else ""))
+        return "\n".join(lines) + "\n"
+
+
+def read_plan(path: PathLike) -> Plan:
+    return Plan.from_fields(read_toml(existing(path, "plan")))

@@ -1,0 +1,135 @@
+"""From a subject and a plan to a finished native folder."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nnarmor.base.errors import InputError, some
+from nnarmor.base.files import write_text
+from nnarmor.formats.bundles import write_bundle
+from nnarmor.formats.images import Feed
+from nnarmor.formats.models import NATIVE_MANIFEST, NATIVE_SOURCE, save_model
+from nnarmor.graph import walk
+from nnarmor.kernels.cpu import INSTRUCTIONS
+from nnarmor.kernels.cuda import open_cuda
+from nnarmor.native.emit import Roles, Sources, translate
+from nnarmor.native.folder import Builder, check_prefix, find_compiler, write_sources
+from nnarmor.native.manifest import Array, Manifest
+from nnarmor.native.plan import Plan
+from nnarmor.runtime.backend import Library
+from nnarmor.runtime.deployed import TEST_FILE, freeze_subject
+from nnarmor.runtime.offload import Offloaded
+from nnarmor.runtime.subject import ALARM, FAULT, SCORE, Subject
+from nnarmor.runtime.tasks.detect import Detector
+from nnarmor.sanitizers.explain import Explainer
+
+PLAN_FILE = "plan.toml"
+
+
+def _roles(subject: Subject) -> Roles:
+    task, classifier, explainer = subject.task, subject.classifier, Explainer(subject.model)
+    inner = dict.fromkeys([*task.values, *explainer.values, *filter(None, [explainer.taps])])
+    kept = tuple(name for name in inner if name not in subject.output_names)
+    if classifier:
+        answer, kind = classifier.scores, "classify"
+    else:
+        answer, kind = (
+            task.values[0],
+            task.layout if isinstance(task, Detector) and task.layout != "corners" else "values",
+        )
+    threshold = 0.5 if classifier and classifier.separate else 0.0
+    return Roles(answer, kind, threshold, ALARM, SCORE, FAULT, explainer.taps, kept)
+
+
+class Compiler:
+    """It translates the model once, and can then build it with one plan after another."""
+
+    def __init__(
+        self, subject: Subject, prefix: str = "nnarmor", cc: str | None = None, device: str = "cpu"
+    ) -> None:
+        check_prefix(prefix)
+        self.subject, self.device, self._prefix, self._roles = subject, device, prefix, _roles(subject)
+        self._cc = find_compiler(cc) if device == "cpu" else []
+        self.cross = bool(cc) and self._cc != find_compiler(None)
+        self.frozen, self._layers = freeze_subject(subject, self._roles.kept)
+        if device == "cpu":
+            self.program = translate(self.frozen, self._layers, self._roles.kept)
+
+    def _manifest(self, plan: Plan | None) -> Manifest:
+        def described(names: Sequence[str]) -> list[Array]:
+            facts = [self.frozen.facts[name] for name in names]
+            return [
+                Array(name=n, type=f.dtype.name, shape=f.shape) for n, f in zip(names, facts, strict=True)
+            ]
+
+        graph = self.frozen.model.graph
+        inputs, outputs = (
+            described([walk.name_of(v) for v in values]) for values in (graph.inputs, graph.outputs)
+        )
+        kept = described(self._roles.kept)
+        return Manifest(
+            device=self.device, prefix=self._prefix, inputs=inputs, outputs=outputs, kept=kept, plan=plan
+        )
+
+    def _describe(self, folder: Path, plan: Plan | None) -> Manifest:
+        model = self.subject.model.clone()
+        self.subject.settings.store(model)
+        save_model(model, folder / NATIVE_SOURCE)
+        if plan:
+            write_text(folder / PLAN_FILE, plan.toml())
+        write_text(folder / NATIVE_MANIFEST, self._manifest(plan).dumps())
+        return self._manifest(plan)
+
+    def _test_feed(self, feed: Feed | None) -> Feed:
+        return feed or self.subject.noise(self.subject.batch or 1)
+
+    def offload(self, folder: Path, plan: Plan | None, feed: Feed | None = None) -> Offloaded:
+        backend = Offloaded(self.frozen, self._layers, self._roles.kept, open_cuda(self.device), plan)
+        manifest = self._describe(folder, plan)
+        if plan and plan.pattern == "periodic":
+            backend.record(self._test_feed(feed))
+            write_bundle(folder / TEST_FILE, manifest, backend.test)
+        return backend
+
+    def build(
+        self, folder: Path, plan: Plan | None, feed: Feed | None = None, for_host: bool = False
+    ) -> Sources:
+        """Into an empty folder. `feed` is the periodic test input; by default it is noise."""
+        done = {one.layer for one in self.program.multiplications}
+        if plan and (off := [name for name in plan.layers if plan.diagnostic(name) and name not in done]):
+            raise InputError(
+                f'The kernel cannot run {some(off)}, so no diagnostic can: give those "none" in a plan.'
+            )
+        test = [self._test_feed(feed)[walk.name_of(value)] for value in self.frozen.model.graph.inputs]
+        sources, periodic = (
+            Sources(self.program, self._roles, plan, test),
+            bool(plan and plan.pattern == "periodic"),
+        )
+        write_sources(folder, sources, self._prefix)
+        manifest, cross = self._describe(folder, plan), self.cross and not for_host
+        with tempfile.TemporaryDirectory() as work:
+            if periodic or not cross:
+                host = Builder(folder, Path(work), find_compiler(None) if self.cross else self._cc)
+                host.build()
+            if periodic:
+                sources.weights(_record(Library(folder, manifest), sources.record_words - 1)).tofile(
+                    folder / "weights.bin"
+                )
+            if cross:
+                Builder(folder, Path(work), self._cc).build()
+            elif periodic:
+                host.build(only_weights=True)
+        return sources
+
+    def load(self, folder: Path, plan: Plan | None) -> Library:
+        return Library(folder, self._manifest(plan))
+
+
+def _record(library: Library, words: int) -> dict[str, np.ndarray]:
+    """For each instruction set here. NEON's tile has the reference's shape, and so its signatures."""
+    found = {name: library.record(index, words) for index, name in enumerate(INSTRUCTIONS) if name != "neon"}
+    return {
+        name: record for name, record in {**found, "neon": found["reference"]}.items() if record is not None
+    }

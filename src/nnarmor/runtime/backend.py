@@ -1,0 +1,105 @@
+"""A model that runs outside ONNX Runtime, one image at a time."""
+
+import ctypes
+import mmap
+import shutil
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_int, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+from nnarmor.base.errors import InputError, one_line
+from nnarmor.formats.images import Feed
+from nnarmor.native.manifest import Manifest
+from nnarmor.native.plan import Plan
+
+
+class Backend(ABC):
+    plan: Plan | None = None
+    values: list[str]  # what `run` gives
+
+    @abstractmethod
+    def run(self, feed: Feed) -> tuple[dict[str, np.ndarray], bool]:
+        """The values, and whether there was a fault."""
+
+    @abstractmethod
+    def self_test(self) -> bool:
+        """Whether it found a fault."""
+
+
+def _unload(library: ctypes.CDLL, destroy: ctypes._CFuncPtr, model: c_void_p) -> None:
+    destroy(model)
+    ctypes.CDLL(None).dlclose(c_void_p(library._handle))
+
+
+class Library(Backend):
+    """A private copy of a folder's `libmodel.so`, since a process loads each path only once."""
+
+    def __init__(self, folder: Path, manifest: Manifest, threads: int = 1) -> None:
+        self._manifest, self.plan = manifest, manifest.plan
+        try:
+            with tempfile.TemporaryDirectory() as place:
+                self._library = ctypes.CDLL(shutil.copyfile(folder / "libmodel.so", f"{place}/libmodel.so"))
+        except OSError as error:
+            cause = one_line(Exception(str(error).rpartition(": ")[2]), 80)
+            raise InputError(
+                f"Cannot load {folder / 'libmodel.so'} ({cause}): if it is for another machine, compile it for this one."
+            ) from error
+        self._model = c_void_p(self._function("create", c_void_p)(threads))
+        if not self._model:
+            raise MemoryError
+        weakref.finalize(self, _unload, self._library, self._function("destroy"), self._model)
+        self._run, self._result = self._function("run"), self._function("internal_result", c_void_p)
+        self.values = [one.name for one in (*manifest.outputs, *manifest.kept)]
+
+    def _function(self, name: str, result: type = c_int) -> ctypes._CFuncPtr:
+        function = getattr(self._library, f"{self._manifest.prefix}_{name}")
+        function.restype = result
+        return function
+
+    def run(self, feed: Feed) -> tuple[dict[str, np.ndarray], bool]:
+        m = self._manifest
+        inputs = [np.ascontiguousarray(feed[one.name], one.type) for one in m.inputs]
+        for array, one in zip(inputs, m.inputs, strict=True):
+            if array.shape != (one.shape or (1,)):
+                raise InputError(
+                    f"The native model takes {one.shape}, not {array.shape}: compile it with that --size."
+                )
+        found = {one.name: np.empty(one.shape, one.type) for one in (*m.outputs, *m.kept)}
+        pointers = (c_void_p * len(inputs))(*(array.ctypes.data for array in inputs))
+        results = (c_void_p * len(found))(*(array.ctypes.data for array in found.values()))
+        status = self._run(self._model, pointers, results)
+        for index, one in enumerate(m.kept, len(m.outputs)):
+            ctypes.memmove(results[index], self._result(self._model, index), found[one.name].nbytes)
+        return found, bool(status)
+
+    def self_test(self) -> bool:
+        return bool(self._function("self_test")(self._model))
+
+    def record(self, instructions: int, words: int) -> np.ndarray | None:
+        """The signatures of the stored test input, if this machine has the instruction set."""
+        address = self._function("internal_record", c_void_p)(self._model, instructions)
+        return np.frombuffer(ctypes.string_at(address, 4 * words), np.uint32) if address else None
+
+    @contextmanager
+    def flipped(self, byte: int, bit: int, lane: int = 0) -> Iterator[None]:
+        """With one bit of a word of the loaded weights turned over."""
+        address = self._function("internal_weights", c_void_p)(self._model, lane) + byte
+        page, access = c_void_p(address - address % mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE
+        protect = ctypes.CDLL(None).mprotect
+        # Some linkers put read-only data into the pages of the code.
+        if all(protect(page, c_size_t(mmap.PAGESIZE), flags) for flags in (access | mmap.PROT_EXEC, access)):
+            raise InputError(
+                "This system does not let the loaded weights be changed: run protect on another."
+            )
+        word = ctypes.c_uint32.from_address(address)
+        word.value ^= 1 << bit
+        try:
+            yield
+        finally:
+            word.value ^= 1 << bit

@@ -1,0 +1,107 @@
+"""A subject that runs on something other than ONNX Runtime: a native folder, or the CUDA kernel."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from nnarmor.base.errors import InputError, choice
+from nnarmor.formats.bundles import read_bundle
+from nnarmor.formats.images import Feed
+from nnarmor.formats.models import ModelLike, is_native
+from nnarmor.formats.preprocessing import ReadOptions
+from nnarmor.formats.sources import Data
+from nnarmor.graph import walk
+from nnarmor.graph.frozen import Frozen
+from nnarmor.kernels.cuda import DEVICES, open_cuda
+from nnarmor.native.manifest import Manifest, read_manifest
+from nnarmor.runtime.backend import Backend, Library
+from nnarmor.runtime.freeze import freeze
+from nnarmor.runtime.offload import Offloaded
+from nnarmor.runtime.session import Session
+from nnarmor.runtime.subject import FAULT, Subject, open_model
+
+TEST_FILE = "test.npz"
+
+
+class BackendSession(Session):
+    """A fault status shows as the output `nnarmor_fault`. A periodic model tests itself as often as planned."""
+
+    def __init__(self, backend: Backend, subject: Subject, outputs: Sequence[str]) -> None:
+        self.backend, self.batch, self.outputs = backend, subject.batch or 1, list(dict.fromkeys(outputs))
+        fed = walk.fed_inputs(subject.model.graph)
+        self.inputs, self._runs = [walk.name_of(value) for value in fed], 0
+        self._per_image = [walk.name_of(value) for value in fed if subject.is_per_image(value)]
+
+    def once(self, feed: Feed) -> list[np.ndarray]:
+        plan, self._runs = self.backend.plan, self._runs + 1
+        if plan and plan.runs_per_test and self._runs % plan.runs_per_test == 0:
+            self.backend.self_test()
+        found, fault = self.backend.run(feed)
+        found[FAULT] = np.full(self.batch or 1, fault) | found.get(FAULT, False)
+        return [found[name] for name in self.outputs]
+
+
+class Deployed(Subject):
+    backend: Backend
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(dict.fromkeys([*super().output_names, *[FAULT] * bool(self.backend.plan)]))
+
+    def session(self, outputs: Sequence[str] | None = None, threads: int = 0) -> Session:
+        """Only values that the artefact does not keep come from the ONNX model that it was made of."""
+        backend = getattr(self, "backend", None)
+        if backend and set(outputs or ()) <= {*backend.values, FAULT}:
+            return BackendSession(backend, self, outputs or self.output_names)
+        return super().session(outputs, threads)
+
+
+def freeze_subject(subject: Subject, kept: Sequence[str]) -> tuple[Frozen, dict[str, str]]:
+    """The frozen model, and the layer that each of its nodes is. Such a node takes its layer's name."""
+    model = subject.model.clone()
+    values, names = walk.values_by_name(model.graph), [layer.name for layer in subject.layers]
+    for number, node in enumerate(model.graph):
+        node.name = f"nnarmor/node{number}" if node.name in names else node.name
+    for layer in subject.layers:
+        walk.producer(values[layer.output]).name = layer.name
+    batch = subject.batch or 1
+    return freeze(model, subject.noise(batch), batch, kept), {name: name for name in names}
+
+
+def open_deployed(
+    model: ModelLike,
+    data: Data | None,
+    device: str | None = None,
+    threads: int = 0,
+    /,
+    **options: Unpack[ReadOptions],
+) -> Subject:
+    """As `open_subject`, but a native folder runs its own code, and `device` moves a model's layers to a GPU."""
+    choice("--device", device or "cpu", DEVICES)
+    if not is_native(model) and device in (None, "cpu"):
+        return Subject(open_model(model, data, options), data, **options)
+    subject = Deployed(open_model(model, data, options), data, **options)
+    manifest, test = read_manifest(Path(model)) if is_native(model) else None, {}  # type: ignore[arg-type]
+    if manifest and device and (device == "cpu") != (manifest.device == "cpu"):
+        raise InputError(
+            f"{model} was built for --device {manifest.device}: drop the flag, or build it again."
+        )
+    if manifest and manifest.device == "cpu":
+        subject.backend = Library(Path(model), manifest, threads or min(4, os.cpu_count() or 1))  # type: ignore[arg-type]
+        return subject
+    if manifest and manifest.plan and manifest.plan.pattern == "periodic":
+        with read_bundle(Path(model, TEST_FILE), Manifest, "test input", "protect the model again") as (
+            _,
+            arrays,
+        ):  # type: ignore[arg-type]
+            test = dict(arrays)
+    kept = [one.name for one in manifest.kept] if manifest else list(subject.task.values)
+    kernel = open_cuda(device or (manifest.device if manifest else "cuda"))
+    subject.backend = Offloaded(
+        *freeze_subject(subject, kept), kept, kernel, manifest and manifest.plan, test
+    )
+    subject.backend.self_test()
+    return subject

@@ -1,0 +1,67 @@
+"""Making a `Frozen` model, with ONNX Runtime to work out its constants."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from nnarmor.formats.images import Feed
+from nnarmor.graph import walk
+from nnarmor.graph.builder import Builder
+from nnarmor.graph.facts import Fact
+from nnarmor.graph.frozen import Frozen, fold_into_convolutions
+from nnarmor.runtime.probe import probe
+from nnarmor.runtime.session import Session
+
+
+def _evaluate(
+    opset: int, kind: str, arrays: Sequence[np.ndarray | None], settings: dict, outputs: int
+) -> list[np.ndarray]:
+    inputs = [
+        None if a is None else ir.val(f"x{i}", ir.DataType.from_numpy(a.dtype), list(a.shape))
+        for i, a in enumerate(arrays)
+    ]
+    node = ir.node(kind, inputs, settings, num_outputs=outputs)
+    graph = ir.Graph(
+        [v for v in inputs if v], node.outputs, nodes=[node], opset_imports={"": opset}, name="one"
+    )
+    session = Session(ir.Model(graph, ir_version=10), threads=1, optimise=False)
+    return list(session.run({f"x{i}": array for i, array in enumerate(arrays) if array is not None}).values())
+
+
+def freeze(model: ir.Model, feed: Feed, batch: int, kept: Sequence[str] = ()) -> Frozen:
+    """For inputs shaped like `feed`. The inner values that are `kept` stay, under their names."""
+    model = model.clone()
+    graph = model.graph
+    walk.keep_only(graph, graph.outputs)
+    facts, live = probe(model, {batch: feed})[0], walk.downstream(graph, walk.fed_inputs(graph))
+    read = [
+        *(v for node in graph if live.intersection(node.outputs) for v in walk.reads(node)),
+        *graph.outputs,
+    ]
+    made = {walk.name_of(value): value for value in read if value not in live and value.producer()}
+    arrays = Session(model, None, list(made), 1, optimise=False).run(feed) if made else {}
+    for value in [value for value in graph.inputs if value.is_initializer()]:
+        graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, 4)
+    b = Builder(model, "frozen")
+
+    def new(array: np.ndarray, name: str | None = None) -> ir.Value:
+        value = b.constant(array, array.dtype, name)
+        facts[walk.name_of(value)] = Fact(array.dtype, array.shape, batch, None)
+        return value
+
+    for name, value in made.items():
+        value.name = b.prefix + name
+        value.replace_all_uses_with(new(arrays[name], name), replace_graph_outputs=True)
+    walk.keep_only(graph, graph.outputs)
+    fold_into_convolutions(model, facts, kept, new)
+    walk.keep_only(graph, graph.outputs)
+    for value in graph.inputs:
+        value.shape = ir.Shape(feed[walk.name_of(value)].shape)
+        facts.setdefault(
+            walk.name_of(value),
+            Fact(feed[walk.name_of(value)].dtype, feed[walk.name_of(value)].shape, batch, None),
+        )
+    return Frozen(model, facts, functools.partial(_evaluate, walk.opset(model)))

@@ -1,0 +1,144 @@
+"""A whole model with its layers on the CUDA kernel. ONNX Runtime runs what lies between them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nnarmor.base.errors import InputError, some
+from nnarmor.formats.images import Feed
+from nnarmor.graph import walk
+from nnarmor.graph.cut import cut
+from nnarmor.graph.frozen import Frozen, fixed
+from nnarmor.graph.products import find_product
+from nnarmor.kernels.catalogue import Signature
+from nnarmor.kernels.cuda import Cuda
+from nnarmor.native.plan import Plan
+from nnarmor.runtime.backend import Backend
+from nnarmor.runtime.session import Session
+
+Values = dict[str, np.ndarray]
+
+
+class _Layer:
+    def __init__(self, frozen: Frozen, name: str, node: Any, kernel: Cuda, copies: int) -> None:
+        self.name, self.input, self.output, self._kernel = (
+            name,
+            node.inputs[0].name,
+            node.outputs[0].name,
+            kernel,
+        )
+        weights, self._shape = np.asarray(fixed(node.inputs[1])), frozen.facts[self.output].shape
+        product = find_product(node, frozen.facts[self.input].shape, weights.shape, self._shape)
+        assert product is not None
+        self.product, g, bias = product, product.geometry, fixed(walk.optional(node, 2))
+        matrix = product.matrix(weights) * np.float32(walk.attribute(node, "alpha", 1))
+        groups = matrix.reshape(g.groups, g.filters, g.depth).swapaxes(1, 2)
+        self.weights = [kernel.upload(groups.copy()) for _ in range(copies)]
+        self._bias = np.float32(0) if bias is None else bias * np.float32(walk.attribute(node, "beta", 1))
+        self._bias = self._bias if g.dense else self._bias.reshape(-1, *[1] * (len(self._shape) - 2))
+
+    def __call__(
+        self, x: np.ndarray, copy: int, diagnostic: str | None
+    ) -> tuple[np.ndarray, list[Signature]]:
+        g = self.product.geometry
+        runs = [
+            self._kernel.matmul(g.unfolded(image, group), self.weights[copy][group], diagnostic)
+            for image in x.reshape(self.product.repeats, -1)
+            for group in range(g.groups)
+        ]
+        y = np.stack([c if g.dense else c.T for c, _ in runs]).reshape(self._shape)
+        with np.errstate(all="ignore"):
+            return y + self._bias, [signature for _, signature in runs]
+
+
+class Offloaded(Backend):
+    """`layers` maps nodes to layers. `test` holds each layer's stored input, and its signatures."""
+
+    def __init__(
+        self,
+        frozen: Frozen,
+        layers: Mapping[str, str],
+        kept: Sequence[str],
+        kernel: Cuda,
+        plan: Plan | None = None,
+        test: Values | None = None,
+    ) -> None:
+        nodes = [node for node in frozen.model.graph if node.name in layers]
+        odd = [
+            layers[node.name or ""]
+            for node in nodes
+            if node.op_type == "ConvTranspose"
+            or any(fixed(value) is None for value in node.inputs[1:] if value)
+        ]
+        if odd:
+            raise InputError(
+                f"The CUDA kernel runs plain convolution and dense layers, and not {some(odd)}: use the CPU."
+            )
+        self.plan, self.test, self._damaged, self._kernel = plan, test or {}, False, kernel
+        self._copies = 2 if plan and plan.pattern == "redundant" else 1
+        self._layers = [_Layer(frozen, layers[node.name or ""], node, kernel, self._copies) for node in nodes]
+        self.values = list(
+            dict.fromkeys([*(walk.name_of(value) for value in frozen.model.graph.outputs), *kept])
+        )
+        given = [layer.output for layer in self._layers]
+        self._between: list[Session] = []
+        for wanted in (*([layer.input] for layer in self._layers), self.values):
+            self._between.append(Session(cut(frozen.model, given, wanted, frozen.facts), threads=1))
+            given += [name for name in wanted if name not in given]
+
+    def _diagnostic(self, layer: _Layer) -> str | None:
+        return self.plan.diagnostic(layer.name) if self.plan else None
+
+    def _pass(self, feed: Feed, copy: int) -> tuple[Values, list[list[Signature]]]:
+        known, signatures = dict(feed), []
+        for session, layer in zip(self._between, [*self._layers, None], strict=True):
+            known |= session.run({name: known[name] for name in session.inputs})
+            if layer:
+                known[layer.output], found = layer(
+                    known[layer.input], copy, self._diagnostic(layer) if self._copies > 1 else None
+                )
+                signatures.append(found)
+        return known, signatures
+
+    def run(self, feed: Feed) -> tuple[Values, bool]:
+        with ThreadPoolExecutor(self._copies) as pool:
+            passes = list(pool.map(lambda copy: self._pass(feed, copy), range(self._copies)))
+        (first, signatures), (second, others) = passes[0], passes[-1]
+        same = signatures == others and all(
+            first[name].tobytes() == second[name].tobytes() for name in self.values
+        )
+        return {name: first[name] for name in self.values}, self._damaged or not same
+
+    def _signatures(self, index: int, x: np.ndarray) -> np.ndarray:
+        layer = self._layers[index]
+        return np.array(layer(x, 0, self._diagnostic(layer))[1], np.uint32)
+
+    def record(self, feed: Feed) -> None:
+        """Each layer is tested on its own stored input, since ONNX Runtime's bits differ between machines."""
+        known = self._pass(feed, 0)[0]
+        for index, layer in enumerate(self._layers):
+            if self._diagnostic(layer):
+                self.test[f"input.{index}"] = known[layer.input]
+                self.test[f"signatures.{index}"] = self._signatures(index, known[layer.input])
+
+    def self_test(self) -> bool:
+        tested = [index for index in range(len(self._layers)) if f"input.{index}" in self.test]
+        found = ((self._signatures(i, self.test[f"input.{i}"]), self.test[f"signatures.{i}"]) for i in tested)
+        self._damaged = not all(np.array_equal(*pair) for pair in found)
+        return self._damaged
+
+    @contextmanager
+    def flipped(self, name: str, index: int, bit: int, copy: int = 0) -> Iterator[None]:
+        """With one bit of a layer's weights turned over in the device's memory."""
+        layer = next(layer for layer in self._layers if layer.name == name)
+        row, step = layer.product.place(index)
+        group, column = divmod(row, layer.product.geometry.filters)
+        word = layer.weights[copy % self._copies][group, step, column : column + 1].view(np.uint32)
+        word ^= np.uint32(1 << bit)
+        try:
+            yield
+        finally:
+            word ^= np.uint32(1 << bit)
