@@ -6,6 +6,8 @@ retrain    its re-training experiment
 step       the cost of one Box training step
 memory     the peak memory of `verify` on ConvBig
 vnncomp    the competition's instances, 30 s each
+
+EPOCHS and IMAGES in the environment shorten `paper` and `retrain`, which verify 500 images, as the paper does.
 """
 
 import csv
@@ -25,6 +27,7 @@ import nnarmor
 from nnarmor.certify import Ball, Box
 
 EPOCHS = int(os.environ.get("EPOCHS", 100))  # the paper's
+IMAGES = int(os.environ.get("IMAGES", 60_000))
 PAPER = {
     "plain": {"method": "plain"},
     "Box": {"method": "paper", "domain": "box"},
@@ -57,12 +60,17 @@ def defaults(*names):
 
 
 def by_paper(model, method, epochs, out):
-    nnarmor.train(model, DATA / "mnist/train.npz", "linf:0.1", epochs=epochs, **PAPER[method]).save(out)
-    return errors(out, "mnist", 0.1, domain="hybrid", samples=2000)
+    with np.load(DATA / "mnist/train.npz") as arrays:
+        data = arrays["x"][:IMAGES], arrays["y"][:IMAGES]
+    nnarmor.train(model, data, "linf:0.1", epochs=epochs, **PAPER[method]).save(out)
+    return errors(out, "mnist", 0.1, domain="hybrid", samples=500)
 
 
 def paper(*names):
-    heading(f"The paper's methods, {EPOCHS} epochs", ["network", "method", "error", "attack", "verified"])
+    heading(
+        f"The paper's methods, {EPOCHS} epochs of {IMAGES:,}",
+        ["network", "method", "error", "attack", "verified"],
+    )
     for name in names or ("FFNN", "ConvSmall", "ConvMed", "Skip"):
         model = saved(name, "mnist")
         for method in PAPER:

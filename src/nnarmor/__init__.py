@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nnarmor.api.evaluate import Evaluation, evaluate
     from nnarmor.api.harden import Hardened, harden
     from nnarmor.api.inject import inject
+    from nnarmor.api.protect import protect
     from nnarmor.api.run import Run, run
     from nnarmor.api.train import Trained, train
     from nnarmor.api.verify import verify
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from nnarmor.evaluation.proofs import Verdict, Verification
     from nnarmor.faults.results import Campaign
     from nnarmor.graph.gradient import register_gradient
+    from nnarmor.protection.results import Protected
 
 __all__ = [
     "Campaign",
@@ -34,6 +36,7 @@ __all__ = [
     "Hardened",
     "InputError",
     "NnarmorWarning",
+    "Protected",
     "Run",
     "Trained",
     "Verdict",
@@ -45,6 +48,7 @@ __all__ = [
     "evaluate",
     "harden",
     "inject",
+    "protect",
     "register_gradient",
     "run",
     "train",
@@ -52,6 +56,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "protection.results": ("Protected",),
+    "api.protect": ("protect",),
     "api.diagnostics": ("Diagnostics", "diagnostics"),
     "api.compile": ("Compiled", "compile"),
     "faults.results": ("Campaign",),

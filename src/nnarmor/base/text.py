@@ -40,3 +40,8 @@ def parse_radius(text: str, what: str) -> float:
             "for 8 grey levels write 8/255."
         )
     return radius
+
+
+def cell(text: str) -> str:
+    """For a CSV, which a spreadsheet must not take for a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)

@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from nnarmor.base.errors import InputError, one_line
-from nnarmor.cli import compile, convert, demo, diagnostics, evaluate, harden, inject, run, train, verify
+from nnarmor.cli import (
+    compile,
+    convert,
+    demo,
+    diagnostics,
+    evaluate,
+    harden,
+    inject,
+    protect,
+    run,
+    train,
+    verify,
+)
 from nnarmor.cli.common import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,6 +34,7 @@ for _command in (
     convert.convert,
     inject.inject,
     diagnostics.diagnostics,
+    protect.protect,
     compile.compile,
 ):
     app.command()(_command)

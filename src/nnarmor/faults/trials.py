@@ -50,7 +50,8 @@ class Clean:
 
 
 class Trials:
-    def __init__(self, job: Job, subject: Subject | None = None) -> None:
+    def __init__(self, job: Job, subject: Subject | None = None, size: int | None = None) -> None:
+        """`size` is how many images run together."""
         self.job = job
         self.subject = s = subject or Subject(
             load_model(onnx.load_from_string(job.model)), None, job.preprocessing
@@ -64,37 +65,37 @@ class Trials:
         apart = all(
             f.separable and f.axis is not None for f in read + [s.facts[name] for name in self.wanted]
         )
-        self._size = s.batch or (
-            max(1, _BATCH_VALUES // max(fact.per_image for fact in read)) if apart else 1
+        self._size = (
+            s.batch or size or (max(1, _BATCH_VALUES // max(fact.per_image for fact in read)) if apart else 1)
         )
         self.images = len(job.feed[s.image.name])
-        self._engines: dict[tuple[str, str], tuple[Engine, Session, list[Clean]]] = {}
+        self._engines: dict[tuple[str, str], tuple[Engine, Session, dict[int, Clean]]] = {}
 
-    def engine(self, layer: Layer, tensor: str) -> Engine:
-        return choose_engine(self.subject, layer, tensor, self.wanted)
-
-    def prepared(self, layer: Layer, tensor: str) -> tuple[Engine, Iterator[Clean]]:
+    def prepared(
+        self, layer: Layer, tensor: str, only: set[int] | None = None
+    ) -> tuple[Engine, Iterator[Clean]]:
+        """The engine, and the fault-free run of each batch of images, or of `only` some batches."""
         key, s = (layer.name, tensor), self.subject
         if key not in self._engines:
             if len(self._engines) >= _KEPT_ENGINES:
                 del self._engines[next(iter(self._engines))]
-            engine = self.engine(layer, tensor)
-            self._engines[key] = engine, s.session([*engine.needs, *self.wanted], threads=1), []
+            engine = choose_engine(s, layer, tensor, self.wanted)
+            self._engines[key] = engine, s.session([*engine.needs, *self.wanted], threads=1), {}
         engine, session, kept = self._engines[key]
 
-        def runs() -> Iterator[Clean]:
-            yield from list(kept)
-            for start in range(len(kept) * self._size, self.images, self._size):
-                count = min(self._size, self.images - start)
-                rows = np.arange(start, start + (s.batch or count)).clip(max=self.images - 1)
-                values = session.run(session.take(self.job.feed, rows))
-                clean = Clean(count, values, s.task.read(values, self.job.criteria))
-                size = sum(array.nbytes for array in values.values())
-                if start == len(kept) * self._size and (len(kept) + 1) * size <= _KEPT_BYTES:
-                    kept.append(clean)
-                yield clean
+        def clean(batch: int) -> Clean:
+            if batch in kept:
+                return kept[batch]
+            start = batch * self._size
+            count = min(self._size, self.images - start)
+            rows = np.arange(start, start + (s.batch or count)).clip(max=self.images - 1)
+            values = session.run(session.take(self.job.feed, rows))
+            found = Clean(count, values, s.task.read(values, self.job.criteria))
+            if (len(kept) + 1) * sum(array.nbytes for array in values.values()) <= _KEPT_BYTES:
+                kept[batch] = found
+            return found
 
-        return engine, runs()
+        return engine, map(clean, range(-(-self.images // self._size)) if only is None else sorted(only))
 
     def _by_criterion(self, criterion: Criterion, clean: Clean, outputs: Outputs) -> np.ndarray:
         def one(values: Outputs, row: int) -> Outputs:

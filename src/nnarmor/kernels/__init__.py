@@ -24,7 +24,7 @@ def _matrix(name: str, given: Any) -> np.ndarray:
         raise InputError(f"{name} is {kind}: give a NumPy array of float32.")
     if given.ndim != 2 or max(given.shape) >= 2**30:
         raise InputError(f"{name} has the shape {given.shape}: give a matrix with sides under 2**30.")
-    return np.require(given, requirements="CA")
+    return np.require(given, requirements=["C", "A"])
 
 
 def matmul(

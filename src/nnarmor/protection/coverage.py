@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnarmor.base.rates import lower_bound
-from nnarmor.kernels.catalogue import REGISTERS, RegisterFault, Signature
+from nnarmor.kernels.catalogue import NO_FAULT, REGISTERS, RegisterFault, Signature
 from nnarmor.kernels.cpu import Cpu
 from nnarmor.kernels.cuda import Cuda
 
@@ -47,13 +47,13 @@ class Bench:
             self._packed = kernel.pack(self._geometry, self._b.T)
         self._clean = self._signature()
 
-    def _signature(self, *fault: RegisterFault) -> Signature:
+    def _signature(self, fault: RegisterFault = NO_FAULT) -> Signature:
         if isinstance(self._kernel, Cpu) and self._packed is not None:
             call = self._kernel.prepare(
-                self._geometry, self._a, self._packed, self._diagnostic, None, 1, *fault
+                self._geometry, self._a, self._packed, self._diagnostic, None, 1, fault
             )
             return call()[1]
-        return self._kernel.matmul(self._a, self._b, self._diagnostic, *fault)[1]
+        return self._kernel.matmul(self._a, self._b, self._diagnostic, fault)[1]
 
     def detects(self, site: str, row: int, column: int, step: int, bit: int) -> bool:
         if site not in ("activations", "weights"):

@@ -17,6 +17,7 @@ from nnarmor.evaluation.metrics import roc
 from nnarmor.evaluation.proofs import CurvePoint
 from nnarmor.evaluation.tally import SetResult
 from nnarmor.faults.results import LayerResult
+from nnarmor.protection.results import Protected
 from nnarmor.protection.survey import LayerSurvey
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -145,5 +146,15 @@ def trade_off(layer: LayerSurvey) -> str:
     axes.set(xscale="log", xlabel="time over the plain kernel", ylim=(-0.03, 1.12))
     axes.set_xticks([1, 2, 5, 10], ["1", "2", "5", "10"])
     axes.minorticks_off()
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    return finish(axes)
+
+
+def frontier(p: Protected) -> str:
+    axes = new_axes(6.0, 2.8)
+    axes.step([step.cost for step in p.frontier], [step.coverage for step in p.frontier], where="post")
+    if (measured := p.campaign.sites["weights"].by_memory) is not None:
+        axes.plot(p.test_cost or p.cost.ratio.value, measured, "o")
+    axes.set(xlabel="time over the unprotected model", ylabel="dangerous faults caught", ylim=(0, 1.04))
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     return finish(axes)

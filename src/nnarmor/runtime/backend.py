@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_int, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Backend(ABC):
         """Whether it found a fault."""
 
 
-def _unload(library: ctypes.CDLL, destroy: ctypes._CFuncPtr, model: c_void_p) -> None:
+def _unload(library: ctypes.CDLL, destroy: Any, model: c_void_p) -> None:
     destroy(model)
     ctypes.CDLL(None).dlclose(c_void_p(library._handle))
 
@@ -57,7 +58,7 @@ class Library(Backend):
         self._run, self._result = self._function("run"), self._function("internal_result", c_void_p)
         self.values = [one.name for one in (*manifest.outputs, *manifest.kept)]
 
-    def _function(self, name: str, result: type = c_int) -> ctypes._CFuncPtr:
+    def _function(self, name: str, result: type = c_int) -> Any:
         function = getattr(self._library, f"{self._manifest.prefix}_{name}")
         function.restype = result
         return function
@@ -75,7 +76,7 @@ class Library(Backend):
         results = (c_void_p * len(found))(*(array.ctypes.data for array in found.values()))
         status = self._run(self._model, pointers, results)
         for index, one in enumerate(m.kept, len(m.outputs)):
-            ctypes.memmove(results[index], self._result(self._model, index), found[one.name].nbytes)
+            ctypes.memmove(results[index] or 0, self._result(self._model, index), found[one.name].nbytes)
         return found, bool(status)
 
     def self_test(self) -> bool:

@@ -29,15 +29,18 @@ TEST_FILE = "test.npz"
 class BackendSession(Session):
     """A fault status shows as the output `nnarmor_fault`. A periodic model tests itself as often as planned."""
 
-    def __init__(self, backend: Backend, subject: Subject, outputs: Sequence[str]) -> None:
+    def __init__(
+        self, backend: Backend, subject: Subject, outputs: Sequence[str], testing: bool = True
+    ) -> None:
         self.backend, self.batch, self.outputs = backend, subject.batch or 1, list(dict.fromkeys(outputs))
+        self._interval = backend.plan.runs_per_test if testing and backend.plan else None
         fed = walk.fed_inputs(subject.model.graph)
         self.inputs, self._runs = [walk.name_of(value) for value in fed], 0
         self._per_image = [walk.name_of(value) for value in fed if subject.is_per_image(value)]
 
     def once(self, feed: Feed) -> list[np.ndarray]:
-        plan, self._runs = self.backend.plan, self._runs + 1
-        if plan and plan.runs_per_test and self._runs % plan.runs_per_test == 0:
+        self._runs += 1
+        if self._interval and self._runs % self._interval == 0:
             self.backend.self_test()
         found, fault = self.backend.run(feed)
         found[FAULT] = np.full(self.batch or 1, fault) | found.get(FAULT, False)
@@ -84,24 +87,25 @@ def open_deployed(
     if not is_native(model) and device in (None, "cpu"):
         return Subject(open_model(model, data, options), data, **options)
     subject = Deployed(open_model(model, data, options), data, **options)
-    manifest, test = read_manifest(Path(model)) if is_native(model) else None, {}  # type: ignore[arg-type]
+    folder = Path(str(model))
+    manifest, test = read_manifest(folder) if is_native(model) else None, {}
     if manifest and device and (device == "cpu") != (manifest.device == "cpu"):
         raise InputError(
             f"{model} was built for --device {manifest.device}: drop the flag, or build it again."
         )
     if manifest and manifest.device == "cpu":
-        subject.backend = Library(Path(model), manifest, threads or min(4, os.cpu_count() or 1))  # type: ignore[arg-type]
+        subject.backend = Library(folder, manifest, threads or min(4, os.cpu_count() or 1))
         return subject
     if manifest and manifest.plan and manifest.plan.pattern == "periodic":
-        with read_bundle(Path(model, TEST_FILE), Manifest, "test input", "protect the model again") as (
+        with read_bundle(folder / TEST_FILE, Manifest, "test input", "protect the model again") as (
             _,
             arrays,
-        ):  # type: ignore[arg-type]
+        ):
             test = dict(arrays)
     kept = [one.name for one in manifest.kept] if manifest else list(subject.task.values)
     kernel = open_cuda(device or (manifest.device if manifest else "cuda"))
     subject.backend = Offloaded(
-        *freeze_subject(subject, kept), kept, kernel, manifest and manifest.plan, test
+        *freeze_subject(subject, kept), kept, kernel, manifest.plan if manifest else None, test
     )
     subject.backend.self_test()
     return subject

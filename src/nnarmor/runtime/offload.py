@@ -131,12 +131,12 @@ class Offloaded(Backend):
         return self._damaged
 
     @contextmanager
-    def flipped(self, name: str, index: int, bit: int, copy: int = 0) -> Iterator[None]:
+    def flipped(self, name: str, index: int, bit: int) -> Iterator[None]:
         """With one bit of a layer's weights turned over in the device's memory."""
         layer = next(layer for layer in self._layers if layer.name == name)
         row, step = layer.product.place(index)
         group, column = divmod(row, layer.product.geometry.filters)
-        word = layer.weights[copy % self._copies][group, step, column : column + 1].view(np.uint32)
+        word = layer.weights[0][group, step, column : column + 1].view(np.uint32)
         word ^= np.uint32(1 << bit)
         try:
             yield

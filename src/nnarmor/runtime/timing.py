@@ -21,6 +21,10 @@ class Cost:
     plain_seconds: float
     seconds: float
 
+    @property
+    def added(self) -> float:
+        return (self.ratio.value - 1) * self.plain_seconds
+
 
 def seconds_of(run: Callable[[], object], repeats: int = 1) -> float:
     start = time.perf_counter()

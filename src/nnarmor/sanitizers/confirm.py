@@ -21,7 +21,7 @@ class Comparison:
     largest_difference: float
 
 
-def _difference(name: str, before: np.ndarray, after: np.ndarray, coarse: bool) -> float:
+def difference(name: str, before: np.ndarray, after: np.ndarray, coarse: bool) -> float:
     """A tap can change which nodes the runtime fuses, and so the last bits. No more than that may change."""
     if before.shape == after.shape and np.array_equal(before, after, equal_nan=before.dtype.kind == "f"):
         return 0.0
@@ -52,7 +52,7 @@ def confirm(subject: Subject, hardened: Session, sanitizer: Sanitizer, feeds: Se
         before, after = plain.run(feed), hardened.run(feed)
         for name, array in before.items():
             if isinstance(array, np.ndarray):
-                largest = max(largest, _difference(name, array, after[name], coarse))
+                largest = max(largest, difference(name, array, after[name], coarse))
         with np.errstate(all="ignore"):
             expected = sanitizer.reference(recorder(feed)).max(1)
         usable = np.abs(expected) < 1e6

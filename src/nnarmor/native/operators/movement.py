@@ -35,7 +35,7 @@ def _copy(p: Program, node: ir.Node, x: Tensor, y: Tensor, places: np.ndarray, f
         int(box.flat[0]),
         sum(int(span[0]) * step for span, step in zip(spans, steps, strict=True)),
     )
-    lines = [box[(*[0] * axis, slice(None), *[0] * (box.ndim - axis - 1))] - start for axis in axes]
+    lines = [box.flat[::step][:n] - start for n, step in zip(box.shape, text.strides(box.shape), strict=True)]
     if (box < 0).any() or not np.array_equal(box, start + sum(np.ix_(*lines))):
         copy = f"y[i] = places[i] < {x.size}u ? x[places[i]] : {text.literal(fill, y.dtype)};"
         return p.emit(

@@ -144,7 +144,7 @@ def top(p: Program, node: ir.Node) -> None:
     shape = p.shape(next(value for value in node.outputs if value.name in known))
     y, places = (
         p.write(v) if v.name in known else p.scratch(shape, t)
-        for v, t in zip(node.outputs, (x.dtype, np.int64), strict=True)
+        for v, t in zip(node.outputs, (x.dtype, np.dtype(np.int64)), strict=True)
     )
     (loops, length, at), (_, count, to) = _rows(x.shape, axis), _rows(shape, axis)
     better, here, above = (

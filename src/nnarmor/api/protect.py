@@ -1,0 +1,231 @@
+"""`nnarmor protect`."""
+
+import shutil
+import tempfile
+import time
+import weakref
+from pathlib import Path
+from typing import Unpack
+
+from nnarmor.api.compile import check_native
+from nnarmor.base.errors import InputError, some, warn
+from nnarmor.base.files import PathLike, check_writable, existing, filling, write_text
+from nnarmor.faults.campaign import run_campaign
+from nnarmor.faults.sites import choose_layers
+from nnarmor.faults.store import Store, read_design
+from nnarmor.formats.models import NATIVE_MANIFEST, ModelLike, model_name, save_model
+from nnarmor.formats.preprocessing import ReadOptions
+from nnarmor.formats.sources import Data
+from nnarmor.formats.tables import read_text
+from nnarmor.native.plan import NONE, candidates
+from nnarmor.protection.artefacts import Artefact, InOnnx, Native, OnCuda
+from nnarmor.protection.compiler import PLAN_FILE, Compiler
+from nnarmor.protection.demand import Demand, check_demand
+from nnarmor.protection.live import strip_live
+from nnarmor.protection.planner import Built, frontier, plan_and_build
+from nnarmor.protection.proving import Proof, prove, short_campaign
+from nnarmor.protection.results import COVERS, PlannedLayer, Protected, left_out
+from nnarmor.protection.selection import range_of
+from nnarmor.protection.survey import Survey
+from nnarmor.runtime.diagnose import check_preprocessing
+from nnarmor.runtime.subject import Subject, open_model
+from nnarmor.runtime.tasks.task import Criteria
+from nnarmor.runtime.timing import seconds_of
+from nnarmor.sanitizers.confirm import difference
+
+_IMAGES = 64
+
+
+def _saved_survey(path: PathLike, subject: Subject, demand: Demand) -> Survey:
+    found = Survey.loads(read_text(existing(path, "diagnostics file")))
+    wanted = set(candidates("periodic"))
+    measured = {layer.name for layer in found.layers if wanted & layer.diagnostics.keys()}
+    if found.model != subject.identity or found.operands != "real":
+        raise InputError(
+            f"{path} was not measured on this model's real tensors: run diagnostics on it again."
+        )
+    if demand.pattern != "live" and (missing := [x.name for x in subject.layers if x.name not in measured]):
+        raise InputError(f"{path} has no signature for {some(missing)}: run diagnostics on every layer.")
+    if (found.injected_on in ("cuda", "shim")) != (demand.device != "cpu") or "-O0" in found.timed_on:
+        raise InputError(
+            f"{path} is of another kernel ({found.timed_on}): measure with --device {demand.device}."
+        )
+    return found
+
+
+def _saved_campaign(folder: PathLike, subject: Subject) -> tuple[dict[str, float], Criteria]:
+    """Each layer's number of dangerous bits. Half the interval counts, so that no layer passes for harmless."""
+    design = read_design(folder)
+    if design.weights != subject.identity or design.site != "weights":
+        raise InputError(f"{folder} is not a campaign on this model's weights: run inject on it again.")
+    if missing := [layer.name for layer in subject.layers if layer.name not in design.layers]:
+        raise InputError(f"The campaign in {folder} leaves out {some(missing)}: run inject on every layer.")
+    if design.criterion:
+        warn("The campaign's own criterion ranks the layers, but the final campaign uses the built-in one.")
+    rates = {
+        one.name: (one.sizes.sum(), one.rate("failed"))
+        for one in run_campaign(design, Store(folder), None)[0]
+    }
+    return {
+        name: float(bits * (3 * r.value + r.high) / 4) for name, (bits, r) in rates.items() if r
+    }, design.criteria
+
+
+def _confirm(artefact: Artefact, built: Built) -> None:
+    if isinstance(artefact, Native | OnCuda):
+        check_native(artefact.subject, artefact.backend)
+        return
+    before, after = artefact.plain.run(artefact.first), built.session.run(artefact.first)
+    for value in artefact.subject.outputs:
+        if value.name in artefact.subject.facts:
+            difference(value.name or "", before[value.name], after[value.name], False)
+
+
+def _notes(built: Built, proof: Proof) -> dict[str, str]:
+    notes = {}
+    for t in (t for t in proof.tallies if t.site == "weights"):
+        option = built.chosen[t.layer]
+        adds = f"adds {1000 * option.seconds:.2g} ms; " if option.seconds else ""
+        notes[t.layer] = f"{adds}flagged {t.detected} of {t.detected + t.undetected} dangerous weight flips"
+    return notes
+
+
+def protect(
+    model: ModelLike,
+    data: Data,
+    out: PathLike | None = None,
+    *,
+    coverage: str | None = None,
+    sil: int | None = None,
+    hft: int | None = None,
+    budget: float | None = None,
+    pattern: str = "live",
+    target: str | None = None,
+    device: str = "cpu",
+    safety_time: float | None = None,
+    campaign: PathLike | None = None,
+    diagnostics: PathLike | None = None,
+    faults: int | None = None,
+    samples: int = _IMAGES,
+    prefix: str = "nnarmor",
+    cc: str | None = None,
+    plan: PathLike | None = None,
+    fmeda: PathLike | None = None,
+    report: PathLike | None = None,
+    seed: int = 0,
+    **options: Unpack[ReadOptions],
+) -> Protected:
+    """Choose a diagnostic for each layer, build the protected model, and test it with a fresh campaign.
+
+    The model is written, to `out` or by `save`, whether or not the demand is `met`. `docs/faults.md`
+    describes each option.
+    """
+    start, demand = (
+        time.monotonic(),
+        check_demand(coverage, sil, hft, budget, pattern, target, device, safety_time),
+    )
+    in_onnx = demand.target == "onnx"
+    if faults is not None and faults < 1:
+        raise InputError(f"--faults is {faults}: give at least 1.")
+    if (in_onnx or device != "cpu") and (cc or prefix != "nnarmor"):
+        raise InputError("--cc and --prefix belong to --target native on the CPU: drop them.")
+    if out is not None and plan is None:
+        plan = Path(out).with_suffix(".plan.toml") if in_onnx else Path(out, PLAN_FILE)
+    for path in filter(None, (out and (out if in_onnx else Path(out, NATIVE_MANIFEST)), plan, fmeda, report)):
+        check_writable(path)
+    loaded = open_model(model, data, options)
+    if in_onnx:
+        strip_live(loaded)
+    subject = Subject(loaded, data, **options)
+    choose_layers(subject)
+    saved = None if diagnostics is None else _saved_survey(diagnostics, subject, demand)
+    danger, criteria = (None, Criteria()) if campaign is None else _saved_campaign(campaign, subject)
+    compiler = None if in_onnx else Compiler(subject, prefix, cc, device)
+    images = subject.images(data)
+    check_preprocessing(subject, images)
+    feed, work = images.held(samples, seed).feed, Path(tempfile.mkdtemp())
+
+    def save(path: PathLike) -> None:
+        if isinstance(artefact, InOnnx):
+            return save_model(artefact.model, path)
+        with filling(path, NATIVE_MANIFEST) as folder:
+            if compiler and device != "cpu":
+                compiler.offload(folder, built.plan, artefact.first)
+            elif compiler and (compiler.cross or built.plan.runs_per_test):
+                compiler.build(folder, built.plan, artefact.first)
+            else:
+                shutil.copytree(built.folder, folder, dirs_exist_ok=True)
+            write_text(folder / PLAN_FILE, plan_text)
+
+    weakref.finalize(save, shutil.rmtree, work, ignore_errors=True)
+    kind = Native if device == "cpu" else OnCuda
+    artefact: Artefact = (
+        kind(compiler, feed, Path(tempfile.mkdtemp(dir=work))) if compiler else InOnnx(subject, feed)
+    )
+    run_seconds = min(seconds_of(lambda: artefact.plain.once(artefact.first)) for _ in range(5))
+    offered, selective = artefact.options(pattern, saved, seed), demand.coverage is None
+    if selective:
+        danger = danger or short_campaign(artefact, criteria, seed)
+    shares = danger and {name: value / sum(danger.values()) for name, value in danger.items()}
+    built = plan_and_build(artefact, demand, offered, shares if selective else None, work, run_seconds)
+    _confirm(artefact, built)
+    proof = prove(artefact, built.session, built.plan, faults or demand.dangerous_faults, criteria, seed)
+    shares = shares or proof.danger()
+    unmet, plan_text = demand.unmet(built.chosen, proof, built.ratio), built.plan.toml(_notes(built, proof))
+    if built.plan.runs_per_test == 0:
+        reach = built.cost.plain_seconds * (1 + 2 * (built.test_cost or 0))
+        unmet.append(
+            f"Two self-tests and a run do not fit into the safety time: {reach:.2g} s is within reach."
+        )
+    if compiler and compiler.cross:
+        warn(
+            "The campaign and the times are of the same source on this machine: run model --bench on the device."
+        )
+    unprotected = [name for name, option in built.chosen.items() if option.diagnostic == NONE]
+    result = Protected(
+        met=not unmet,
+        unmet=unmet,
+        within_reach=range_of(demand.reach(built.chosen, proof)),
+        coverage=proof.sites["weights"].coverage,
+        lower_bound=proof.sites["weights"].lower_bound,
+        overhead=built.ratio,
+        cost=built.cost,
+        test_cost=built.test_cost,
+        runs_per_test=built.plan.runs_per_test,
+        demand={"coverage": demand.coverage, "budget": budget, "safety_time": safety_time},
+        pattern=pattern,
+        target=demand.target,
+        device=device,
+        layers=[
+            PlannedLayer(
+                name,
+                built.plan.diagnostic(name),
+                o.seconds,
+                None if pattern == "live" else o.coverage,
+                shares[name],
+            )
+            for name, o in built.chosen.items()
+        ],
+        frontier=frontier(offered, shares, run_seconds),
+        campaign=proof,
+        covers=COVERS[pattern],
+        leaves_out=left_out(pattern, demand.target, subject.hardened, unprotected),
+        model=model_name(model),
+        out=out and str(out),
+        plan=plan and str(plan),
+        seconds=time.monotonic() - start,
+        skipped=images.skipped,
+        seed=seed,
+        _save=save,
+    )
+    if out is not None:
+        save(out)
+    if plan is not None:
+        write_text(plan, plan_text)
+    if fmeda is not None:
+        result.write_fmeda(fmeda)
+    if report is not None:
+        from nnarmor.report.page import write_report
+
+        write_report(report, result.model, protection=result)
+    return result

@@ -1,0 +1,98 @@
+"""What the user asked `protect` for, checked once, and whether the evidence meets it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nnarmor.base.errors import InputError, choice, some
+from nnarmor.kernels.cuda import DEVICES
+from nnarmor.native.plan import PATTERNS
+from nnarmor.protection.proving import Proof, dangerous_needed
+from nnarmor.protection.selection import RANGES, Option, range_for, range_of
+
+
+@dataclass(frozen=True)
+class Demand:
+    coverage: str | None
+    budget: float | None
+    pattern: str
+    target: str
+    device: str
+    safety_time: float | None
+
+    @property
+    def least(self) -> float:
+        return RANGES[self.coverage or "none"]
+
+    @property
+    def dangerous_faults(self) -> int:
+        """Checks in ONNX cannot see below rounding, so their campaign has room for a miss."""
+        if self.pattern != "live" or not self.least:
+            return 100
+        return dangerous_needed(self.least, int(self.target == "onnx"))
+
+    def reach(self, chosen: Mapping[str, Option], proof: Proof) -> float:
+        """The lower bound on which the range is judged."""
+        if self.pattern == "live":
+            return proof.sites["weights"].lower_bound
+        return min(option.coverage for option in chosen.values())
+
+    def unmet(self, chosen: Mapping[str, Option], proof: Proof, cost: float) -> list[str]:
+        found, bound, weights = [], self.reach(chosen, proof), proof.sites["weights"]
+        if proof.false_faults:
+            found.append(f"{proof.false_faults} clean images raised a fault: check them for NaN.")
+        if bound < self.least:
+            shown = f"{weights.dangerous} dangerous faults among {weights.faults:,}"
+            weak = some(name for name, option in chosen.items() if option.coverage < self.least)
+            where = f"from {shown}" if self.pattern == "live" else f"in {weak}"
+            found.append(
+                f"Coverage is shown only down to {bound:.1%}, {where}: the range within reach is {range_of(bound)}."
+            )
+        for site in {"live": ("results",), "periodic": ("weights",)}.get(
+            self.pattern, ("weights", "results")
+        ):
+            if (seen := proof.sites[site].coverage) and seen.high < self.least:
+                found.append(f"Only {seen.show()} of the dangerous faults in the {site} were flagged.")
+        if self.budget and cost > self.budget:
+            found.append(
+                f"The model takes {cost:.3f} times as long: the budget within reach is {math.ceil(100 * cost) / 100}."
+            )
+        return found
+
+
+def check_demand(
+    coverage: str | None,
+    sil: int | None,
+    hft: int | None,
+    budget: float | None,
+    pattern: str,
+    target: str | None,
+    device: str,
+    safety_time: float | None,
+) -> Demand:
+    choice("--pattern", pattern, PATTERNS)
+    choice("--device", device, DEVICES)
+    choice("--target", target := target or ("onnx" if device == "cpu" else "native"), ("onnx", "native"))
+    if (
+        (coverage, sil, budget) == (None, None, None)
+        or None not in (coverage, sil)
+        or (sil is None and hft is not None)
+    ):
+        raise InputError("Give --coverage low|medium|high, or --sil N with --hft N, or --budget 1.1.")
+    if coverage is not None:
+        choice("--coverage", coverage, list(RANGES)[1:])
+    if budget is not None and not 1 <= budget < math.inf:
+        raise InputError(
+            f"--budget is {budget:g}: give the time over the plain model's, like 1.1 for 10% more."
+        )
+    if target == "onnx" and (pattern != "live" or device != "cpu"):
+        raise InputError(
+            f"One ONNX file cannot give the {pattern} pattern on --device {device}: use --target native."
+        )
+    if device != "cpu" and pattern == "live":
+        raise InputError("The CUDA kernel has no live pattern: use --pattern periodic or redundant.")
+    if safety_time is not None and (pattern != "periodic" or not 0 < safety_time < math.inf):
+        raise InputError("--safety-time belongs to --pattern periodic, and is in seconds above zero.")
+    return Demand(
+        coverage if sil is None else range_for(sil, hft or 0), budget, pattern, target, device, safety_time
+    )

@@ -1,0 +1,68 @@
+"""Choosing a diagnostic for each layer: for a range of coverage, or within a budget of time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from nnarmor.base.errors import InputError, choice
+from nnarmor.native.plan import NONE
+
+RANGES = {"none": 0.0, "low": 0.6, "medium": 0.9, "high": 0.99}  # IEC 61508
+
+
+@dataclass(frozen=True)
+class Option:
+    diagnostic: str
+    seconds: float  # that it adds to a run
+    coverage: float  # a lower bound
+
+
+UNPROTECTED = Option(NONE, 0.0, 0.0)
+
+
+def range_for(sil: int, hft: int) -> str:
+    """For a complex (type B) part, with coverage taken for the safe failure fraction."""
+    choice("--sil", sil, (1, 2, 3, 4))
+    choice("--hft", hft, (0, 1, 2))
+    if sil - hft > 3:
+        raise InputError(
+            "SIL 4 cannot be reached with no fault tolerance, at any coverage: give --hft 1 or 2."
+        )
+    return list(RANGES)[max(0, sil - hft)]
+
+
+def range_of(bound: float) -> str:
+    return [name for name, least in RANGES.items() if bound >= least][-1]
+
+
+def cheapest(options: Sequence[Option], least: float) -> Option:
+    """The best there is, if none reaches the range."""
+    enough = [option for option in (UNPROTECTED, *options) if option.coverage >= least]
+    return (
+        min(enough, key=lambda o: (o.seconds, -o.coverage))
+        if enough
+        else max(options, key=lambda o: o.coverage)
+    )
+
+
+def within(
+    options: Mapping[str, Sequence[Option]], danger: Mapping[str, float], seconds: float
+) -> dict[str, Option]:
+    """The most danger caught in that time, with at most one diagnostic a layer."""
+    flat = [(name, option) for name, own in options.items() for option in own]
+    gains = np.array([danger[name] * option.coverage for name, option in flat])
+    costs = np.array([option.seconds for _, option in flat])
+    unit, chosen = max(costs.max(), 1e-12), dict.fromkeys(options, UNPROTECTED)
+    rows = np.array([costs / unit, *([name == layer for name, _ in flat] for layer in options)], float)
+    limits = LinearConstraint(rows, -np.inf, [max(seconds, 0) / unit, *[1] * len(options)])
+    merit = 1e6 * gains / max(gains.max(), 1e-300) - 1e-3 * costs / unit  # of equals, the cheaper
+    found = milp(
+        -merit,
+        integrality=np.ones(len(flat)),
+        bounds=Bounds(0, 1),
+        constraints=limits,
+        options={"mip_rel_gap": 0, "time_limit": 60},
+    )
+    return chosen | {name: option for (name, option), taken in zip(flat, found.x, strict=True) if taken > 0.5}
