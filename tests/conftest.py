@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -72,3 +74,33 @@ def keras():
 
     keras.utils.set_random_seed(0)
     return keras
+
+
+@pytest.fixture(scope="session")
+def node_cases():
+    """ONNX's own tests of single nodes on plain arrays, by operator."""
+    from nets import as_array
+    from onnx.backend.test.case.node import collect_testcases
+
+    types = {"float16", "float32", "float64", "bool", "int8", "uint8", "int16", "int32", "int64"}
+    with warnings.catch_warnings(action="ignore"):
+        found, by_operator = collect_testcases(None), {}
+    for case in found:
+        arrays = [as_array(a) for inputs, outputs in case.data_sets for a in (*inputs, *outputs)]
+        if len(case.model.graph.node) == 1 and all(
+            isinstance(a, np.ndarray) and a.dtype.name in types for a in arrays
+        ):
+            by_operator.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return by_operator
+
+
+@pytest.fixture
+def tool():
+    """The path of a program that `.ci/run` installs."""
+
+    def find(name, optional=False):
+        if not (path := shutil.which(name)):
+            (pytest.fail if os.environ.get("CI") and not optional else pytest.skip)(f"needs {name}")
+        return path
+
+    return find

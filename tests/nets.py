@@ -182,3 +182,9 @@ def with_weight(model, row):
     changed = broken(numpy_helper.to_array(tensor), row.index, row.bit, getattr(row, "kind", "flip"))
     tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
     return model
+
+
+def as_array(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value

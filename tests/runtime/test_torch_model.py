@@ -1,49 +1,28 @@
 """The PyTorch converter, against ONNX's own node tests and against ONNX Runtime."""
 
-import warnings
-
 import nets
 import numpy as np
-import onnx
 import onnx_ir
 import pytest
 import torch
-from onnx.backend.test.case.node import collect_testcases
+from nets import as_array
 
 from nnarmor import InputError
 from nnarmor.formats.models import load_model
 from nnarmor.runtime.torch_module import TorchModel
 from nnarmor.runtime.torch_ops import OPERATORS
 
-TYPES = {"float16", "float32", "float64", "bool", "int8", "uint8", "int16", "int32", "int64"}
 # Forms that the converter refuses by name, and reductions over nothing.
 LEFT_OUT = ("training", "with_argmax", "tf_crop", "blocked", "empty_set", "int4", "int2", "float8", "float4")
 # Here ONNX counts what ceil_mode adds as padding. ONNX Runtime does not, and the converter follows it.
 LEFT_OUT += ("dilations_large_count_include_pad_is_1_ceil_mode_is_True",)
 
 
-@pytest.fixture(scope="module")
-def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        found = collect_testcases(None)
-    by_operator = {}
-    for case in found:
-        graph = case.model.graph
-        arrays = [as_array(a) for inputs, outputs in case.data_sets for a in (*inputs, *outputs)]
-        plain = all(isinstance(a, np.ndarray) and a.dtype.name in TYPES for a in arrays)
-        if len(graph.node) == 1 and plain and not any(word in case.name for word in LEFT_OUT):
-            by_operator.setdefault(graph.node[0].op_type, []).append(case)
-    return by_operator
-
-
-def as_array(value):
-    if isinstance(value, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(value)
-    return np.asarray(value) if isinstance(value, np.generic) else value
-
-
-def test_node_tests(cases):
+def test_node_tests(node_cases):
+    cases = {
+        key: [c for c in found if not any(word in c.name for word in LEFT_OUT)]
+        for key, found in node_cases.items()
+    }
     failures, count = [], 0
     for operator in OPERATORS:
         assert cases.get(operator), f"ONNX has no test for {operator}"

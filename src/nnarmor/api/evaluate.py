@@ -16,9 +16,10 @@ from nnarmor.formats.models import ModelLike, file_bytes, model_name
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data
 from nnarmor.graph import walk
+from nnarmor.runtime.deployed import open_deployed
 from nnarmor.runtime.diagnose import check_preprocessing
 from nnarmor.runtime.session import Session
-from nnarmor.runtime.subject import Subject, open_subject
+from nnarmor.runtime.subject import Subject
 from nnarmor.runtime.timing import Cost, compare_sessions
 from nnarmor.sanitizers.insert import SanitizerRecord
 
@@ -82,7 +83,7 @@ def evaluate(
         raise InputError(f"--samples is {samples}: give at least 1.")
     if report is not None:
         check_writable(report)
-    subject = open_subject(model, data, **options)
+    subject = open_deployed(model, data, None, 1, **options)
     if not subject.hardened:
         raise InputError("The model has no sanitizer to evaluate: run nnarmor harden on it first.")
     images, judge = subject.images(data), Judge(subject)

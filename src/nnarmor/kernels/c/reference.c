@@ -1,7 +1,10 @@
 /* Plain C, lane by lane. It defines the result, and with NEON's tile, NEON's signatures too. */
 #include <math.h>
 
-#define LANES 4
+#ifndef NK_REFERENCE_LANES
+#define NK_REFERENCE_LANES 4
+#endif
+#define LANES NK_REFERENCE_LANES
 #define VECTORS 4
 #define TARGET
 #define OPAQUE(x) __asm__("" : "+m"(x))
@@ -17,7 +20,10 @@ FUNCTION vf lanes_madd(vf a, vf b, vf c) {
 FUNCTION uint32_t plain_crc(uint32_t state, uint32_t word) { return nk_crc_bits(state, word, 32); }
 
 INLINE vf madd(vf a, vf b, vf c) { return lanes_madd(a, b, c); }
-INLINE vf root(vf x) { return (vf){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+INLINE vf root(vf x) {
+    for (int i = 0; i < LANES; i++) x[i] = sqrtf(x[i]);
+    return x;
+}
 INLINE uint32_t crc32_word(uint32_t state, uint32_t word) { return plain_crc(state, word); }
 INLINE uint64_t crc32_pair(uint64_t state, uint64_t words) {
     return plain_crc(plain_crc((uint32_t)state, (uint32_t)words), (uint32_t)(words >> 32));

@@ -1,0 +1,185 @@
+import itertools
+import tomllib
+from types import SimpleNamespace
+
+import nets
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nnarmor
+from nnarmor.protection.selection import UNPROTECTED, Option, range_for, within
+
+X = nets.images(32, 3)
+FLAT = np.array([np.full((12, 12, 3), level) for level in (0, 1, 77, 128, 255)], np.uint8)
+
+
+def protected(model, tmp_path, data=X, **options):
+    result = nnarmor.protect(
+        model, data, tmp_path / "out.onnx", **{"coverage": "low", "faults": 10, **options}
+    )
+    return onnx.load(tmp_path / "out.onnx"), result
+
+
+def leaky(net):
+    x = net.conv(net.Sub(net.x, 0.5), 3, 8, pads=[1] * 4)
+    x = net.MaxPool(net.LeakyRelu(x, alpha=0.1), kernel_shape=[2, 2], strides=[2, 2])
+    x = net.conv(x, 8, 8, group=2, dilations=[2, 1], strides=[1, 2], pads=[2, 1, 1, 0])
+    x = net.Relu(net.ConvTranspose(x, net.random(8, 16, 2, 2), strides=[2, 2]))
+    return net.Flatten(net.GlobalAveragePool(x))
+
+
+def tokens(net):
+    x = net.Transpose(
+        net.Reshape(net.conv(net.x, 3, 8, 4, strides=[4, 4]), np.array([0, 8, 9])), perm=[0, 2, 1]
+    )
+    x = net.MatMul(net.random(5, 9), net.Tanh(net.MatMul(x, net.random(8, 6))))
+    return net.Gemm(net.Flatten(x), net.random(16, 30), net.random(16), transB=1, alpha=0.5, beta=2.0)
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"), [(leaky, {}), (tokens, {}), (leaky, {"opset": 8, "shape": (1, 3, 12, 12)})]
+)
+def test_live_checks_in_plain_onnx_runtime(body, arguments, tmp_path):
+    net = nets.Net(**arguments)
+    model = net.model(net.head(body(net)))
+    after, x = (
+        protected(model, tmp_path)[0],
+        nets.planes(np.concatenate([nets.images(200, 4), FLAT, X // 50])),
+    )
+    onnx.checker.check_model(after)
+    clean = nets.run(after, x)
+    np.testing.assert_allclose(clean["logits"], nets.run(model, x)["logits"], atol=1e-4)
+    assert list(clean) == ["logits", "nnarmor_fault"] and clean["nnarmor_fault"].shape == (len(x),)
+    assert not clean["nnarmor_fault"].any() and not nets.run(after, 1e6 * x)["nnarmor_fault"].any()
+    rng, weights = np.random.default_rng(0), [t for t in model.graph.initializer if len(t.dims) > 1]
+    for tensor, bit, _ in itertools.product(weights, (25, 30), range(3)):
+        fault = SimpleNamespace(tensor=tensor.name, index=rng.integers(np.prod(tensor.dims)), bit=bit)
+        found = nets.run(nets.with_weight(after, fault), x[:20])
+        assert found["nnarmor_fault"][~(np.abs(found["logits"] - clean["logits"][:20]).max(1) < 0.01)].all()
+
+
+def test_a_model_of_any_size_is_checked_at_any_size(tmp_path):
+    net = nets.Net(("N", 3, "H", "W"))
+    after, x = (
+        protected(net.model(net.head(net.body(net.x))), tmp_path)[0],
+        nets.planes(nets.images(3, side=31)),
+    )
+    assert not nets.run(after, x)["nnarmor_fault"].any()
+    assert nets.run(nets.with_weight(after, SimpleNamespace(tensor="w0", index=3, bit=31)), x)[
+        "nnarmor_fault"
+    ].all()
+
+
+def test_it_composes_with_harden_in_either_order_and_replaces_itself(tmp_path):
+    net = nets.Net()
+    model = net.model(net.head(leaky(net)))
+    first, second = protected(nets.harden(model), tmp_path)[0], nets.harden(protected(model, tmp_path)[0])
+    again = protected(second, tmp_path)[0]
+    assert len(again.graph.node) == len(second.graph.node)
+    fault = SimpleNamespace(tensor="w0", index=3, bit=30)
+    for both in (first, second, again):
+        found = nets.run(both, nets.planes(nets.noise(5)))
+        assert list(found) == ["logits", "nnarmor_alarm", "nnarmor_score", "nnarmor_fault"]
+        assert found["nnarmor_alarm"].all() and not found["nnarmor_fault"].any()
+        assert nets.run(nets.with_weight(both, fault), nets.planes(X))["nnarmor_fault"].all()
+
+
+def test_high_coverage_natively_and_its_plan(small, cli, tmp_path):
+    flags = (
+        "--sil",
+        3,
+        "--target",
+        "native",
+        "--fmeda",
+        tmp_path / "f.csv",
+        "--report",
+        tmp_path / "r.html",
+        "--json",
+    )
+    result = cli("protect", small.model, "--data", small.test, *flags, "-o", tmp_path / "out")
+    found = result.json
+    assert (
+        result.status == 0 and found["lower_bound"] >= 0.99 and found["campaign"]["all_flips"]["value"] == 1
+    )
+    assert (
+        "no protection" in (tmp_path / "f.csv").read_text()
+        and not nnarmor.run(tmp_path / "out", FLAT).fault.any()
+    )
+    text = (tmp_path / "out/plan.toml").read_text()
+    assert set(tomllib.loads(text)["layers"].values()) == {"live"}
+    (tmp_path / "edited.toml").write_text(text.replace('= "live"  #', '= "none"  #', 1))
+    assert (
+        nnarmor.compile(small.model, tmp_path / "again", plan=tmp_path / "edited.toml").protected_layers == 2
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "shim"])
+@pytest.mark.parametrize("pattern", ["periodic", "redundant"])
+def test_patterns_with_a_reference(pattern, device, small, tmp_path):
+    saved = nnarmor.diagnostics(small.model, X, only=["xor:outer", "crc:packed"], device=device, layers=None)
+    saved.save(tmp_path / "d.json")
+    options = {"pattern": pattern, "target": "native", "device": device, "diagnostics": tmp_path / "d.json"}
+    options |= {"safety_time": 1.0} if pattern == "periodic" else {}
+    result = nnarmor.protect(small.hardened, X, tmp_path / "out", coverage="high", faults=20, **options)
+    assert result.met and {layer.diagnostic for layer in result.layers} == {"crc:packed"}
+    assert result.coverage.value == 1 == result.campaign.all_flips.value
+    assert pattern != "periodic" or (result.runs_per_test > 10 and result.overhead < result.test_cost + 1)
+    ran = nnarmor.run(tmp_path / "out", X[:4])
+    assert ran.label == nnarmor.run(small.model, X[:4]).label and not ran.fault.any()
+
+
+def test_a_budget_leaves_layers_out_and_an_unmet_demand_exits_with_1(small, cli, refused, tmp_path):
+    nnarmor.inject(small.model, X, tmp_path / "campaign", faults=50)
+    common = "protect", small.model, "--data", small.test, "--faults", 20, "-o", tmp_path / "out.onnx"
+    found = cli(*common, "--budget", 1, "--campaign", tmp_path / "campaign", "--json").json
+    assert not any(layer["diagnostic"] for layer in found["layers"]) and found["coverage"]["value"] == 0
+    assert cli(*common, "--budget", 100, "--json").json["coverage"]["value"] > 0.9
+    unmet = cli(*common, "--coverage", "high")
+    assert unmet.status == 1 and "within reach is" in unmet.err
+    other = nets.cnn(seed=1)
+    nnarmor.inject(other, X, tmp_path / "other", faults=1)
+    assert "this model" in refused(*common, "--budget", 2, "--campaign", tmp_path / "other")
+
+
+@given(st.integers(0, 999))
+def test_the_integer_program_finds_the_best_plan(seed):
+    rng = np.random.default_rng(seed)
+    options = {name: [Option(d, *rng.random(2)) for d in "xy"] for name in "abcd"}
+    danger = dict(zip("abcd", rng.random(4) ** 4, strict=True))
+
+    def caught(plan):
+        return sum(d * o.coverage for d, o in zip(danger.values(), plan, strict=True)) * (
+            sum(o.seconds for o in plan) <= 1
+        )
+
+    best = max(map(caught, itertools.product(*([UNPROTECTED, *own] for own in options.values()))))
+    assert caught(within(options, danger, 1).values()) == pytest.approx(best)
+
+
+def test_the_table_of_iec_61508():
+    assert [range_for(*pair) for pair in ((1, 0), (2, 0), (3, 0), (1, 1), (4, 1), (4, 2))] == [
+        "low",
+        "medium",
+        "high",
+        "none",
+        "high",
+        "medium",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "--coverage"),
+        (["--sil", 4], "--hft"),
+        (["--budget", "0.1"], "1.1"),
+        (["--sil", 1, "--pattern", "periodic"], "--target native"),
+        (["--sil", 1, "--device", "shim"], "periodic or redundant"),
+        (["--sil", 1, "--safety-time", "0.1"], "periodic"),
+    ],
+)
+def test_bad_demands(flags, words, small, refused, tmp_path):
+    assert words in refused("protect", small.model, "--data", small.test, *flags, "-o", tmp_path / "o")
