@@ -53,9 +53,9 @@ def image_sets(name: str) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
     sets = {"clean": (np.concatenate([batch.x for batch in clean.batches()]), None)}
     for spec in ("pgd:0.3", "pgd:8/255", "minimal", "broken"):
         attack, rows = parse_attack(spec), clean.spread(SEEDS[name] // (2 if spec == "pgd:0.3" else 1))
-        wins = [outcome.wins for outcome in attack.run(target, clean, rows, 0, spec)]
-        labels = np.concatenate([clean.labels[batch.rows] for batch in wins]) if attack.must_fool else None
-        sets[spec] = np.concatenate([batch.x for batch in wins]), labels
+        made = [(one, one.won | (not attack.must_fool)) for one in attack.run(target, clean, rows, 0, spec)]
+        labels = np.concatenate([one.labels[kept] for one, kept in made]) if attack.must_fool else None
+        sets[spec] = np.concatenate([one.batch.x[kept] for one, kept in made]), labels
     for title, file in (("steel", "steel_textures"), ("CIFAR-100", "cifar100")):
         images = subject.images(DATA / "ood" / f"{file}.npz", labelled=False)
         sets[title] = np.concatenate([batch.x for batch in images.batches()]), None

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from nnarmor.api.attack import Attacked, attack
     from nnarmor.api.compile import Compiled, compile
     from nnarmor.api.convert import Converted, convert
     from nnarmor.api.demo import Demo, demo
     from nnarmor.api.diagnostics import Diagnostics, diagnostics
     from nnarmor.api.evaluate import Evaluation, evaluate
+    from nnarmor.api.fuzz import fuzz
     from nnarmor.api.harden import Hardened, harden
     from nnarmor.api.inject import inject
     from nnarmor.api.protect import protect
@@ -21,18 +23,24 @@ if TYPE_CHECKING:
     from nnarmor.api.train import Trained, train
     from nnarmor.api.verify import verify
     from nnarmor.base.errors import InputError, NnarmorWarning
+    from nnarmor.evaluation.fuzzing.results import Fuzzed
     from nnarmor.evaluation.proofs import Verdict, Verification
     from nnarmor.faults.results import Campaign
     from nnarmor.graph.gradient import register_gradient
     from nnarmor.protection.results import Protected
+    from nnarmor.sanitizers.gate import Gate
+    from nnarmor.sanitizers.window import Window
 
 __all__ = [
+    "Attacked",
     "Campaign",
     "Compiled",
     "Converted",
     "Demo",
     "Diagnostics",
     "Evaluation",
+    "Fuzzed",
+    "Gate",
     "Hardened",
     "InputError",
     "NnarmorWarning",
@@ -41,11 +49,14 @@ __all__ = [
     "Trained",
     "Verdict",
     "Verification",
+    "Window",
+    "attack",
     "compile",
     "convert",
     "demo",
     "diagnostics",
     "evaluate",
+    "fuzz",
     "harden",
     "inject",
     "protect",
@@ -56,6 +67,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "sanitizers.window": ("Window",),
+    "sanitizers.gate": ("Gate",),
+    "evaluation.fuzzing.results": ("Fuzzed",),
+    "api.fuzz": ("fuzz",),
+    "api.attack": ("Attacked", "attack"),
     "protection.results": ("Protected",),
     "api.protect": ("protect",),
     "api.diagnostics": ("Diagnostics", "diagnostics"),

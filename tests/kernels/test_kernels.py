@@ -132,7 +132,7 @@ def test_ragged_shapes_under_the_sanitizers(tmp_path):
             harness(
                 tmp_path,
                 "cc",
-                "-O0",
+                "-O1",
                 "-DNK_REFERENCE_LANES=16",
                 "-Wno-psabi",
                 "-fsanitize=address,undefined",
@@ -150,7 +150,7 @@ def test_neon_under_qemu(tmp_path, tool):
 
 def test_nvcc_compiles_the_cuda_source(tmp_path, tool):
     kernels = ", ".join(f"(void *)gemm<{number}>" for number in (0, 1, 7, 13, 15, 18, 19, 20, 21))
-    (tmp_path / "all.cu").write_text(f"{source()}\nvoid *all[] = {{{kernels}}};\n")
+    (tmp_path / "all.cu").write_text(f"{source()}\nvoid *kernels[] = {{{kernels}}};\n")
     subprocess.run(
         [tool("nvcc", optional=True), "-arch=sm_87", "-cubin", "-Werror", "all-warnings", "all.cu"],
         cwd=tmp_path,

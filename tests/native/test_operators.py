@@ -24,7 +24,7 @@ def prepared(case):
     """Inputs that steer an operator become constants, and so do weights in every second case."""
     model, [(inputs, expected)] = onnx.ModelProto(), case.data_sets
     model.CopyFrom(case.model)
-    model.ir_version, model.opset_import[0].version = 10, min(23, model.opset_import[0].version)
+    model.ir_version, model.opset_import[0].version = 10, min(23, max(7, model.opset_import[0].version))
     node, feed = (
         model.graph.node[0],
         {v.name: nets.as_array(x) for v, x in zip(model.graph.input, inputs, strict=True)},
@@ -37,7 +37,7 @@ def prepared(case):
 
 
 def test_node_tests(node_cases, tmp_path):
-    code, runs, skipped = [], [], []
+    code, runs, skipped, untested = [], [], [], []
     for operator in RULES:
         before = len(runs)
         for case in (
@@ -68,7 +68,7 @@ def test_node_tests(node_cases, tmp_path):
             code += [line for line in text.split("\n") if not line.startswith("#define")]
             code.append(f"CASE({n})")
             runs.append((case.name, sources, list(feed.values()), expected))
-        assert len(runs) > before, f"no test ran for {operator}"
+        untested += [operator] * (len(runs) == before)
     (tmp_path / "cases.h").write_text("\n".join(code))
     (tmp_path / "model.h").write_text((folder._TEMPLATES / "model.h").read_text().replace("@CONSTANTS@", ""))
     kernels = [toolchain.SOURCES / name for name in toolchain.KERNEL_FILES]
@@ -97,5 +97,5 @@ def test_node_tests(node_cases, tmp_path):
             for got, want in zip(found, expected, strict=True)
             if not np.allclose(got, want, 1e-3, 1e-5, True)
         ]
-    assert not failures
+    assert not failures + untested
     assert len(runs) > 600 > 6 * len(skipped), (len(runs), skipped)

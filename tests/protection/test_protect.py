@@ -79,7 +79,7 @@ def test_it_composes_with_harden_in_either_order_and_replaces_itself(tmp_path):
     first, second = protected(nets.harden(model), tmp_path)[0], nets.harden(protected(model, tmp_path)[0])
     again = protected(second, tmp_path)[0]
     assert len(again.graph.node) == len(second.graph.node)
-    fault = SimpleNamespace(tensor="w0", index=3, bit=30)
+    fault = SimpleNamespace(tensor=model.graph.node[1].input[1], index=3, bit=30)
     for both in (first, second, again):
         found = nets.run(both, nets.planes(nets.noise(5)))
         assert list(found) == ["logits", "nnarmor_alarm", "nnarmor_score", "nnarmor_fault"]
@@ -119,7 +119,7 @@ def test_high_coverage_natively_and_its_plan(small, cli, tmp_path):
 @pytest.mark.parametrize("device", ["cpu", "shim"])
 @pytest.mark.parametrize("pattern", ["periodic", "redundant"])
 def test_patterns_with_a_reference(pattern, device, small, tmp_path):
-    saved = nnarmor.diagnostics(small.model, X, only=["xor:outer", "crc:packed"], device=device, layers=None)
+    saved = nnarmor.diagnostics(small.model, X, only=["xor:outer", "crc:packed"], device=device)
     saved.save(tmp_path / "d.json")
     options = {"pattern": pattern, "target": "native", "device": device, "diagnostics": tmp_path / "d.json"}
     options |= {"safety_time": 1.0} if pattern == "periodic" else {}
@@ -140,7 +140,8 @@ def test_a_budget_leaves_layers_out_and_an_unmet_demand_exits_with_1(small, cli,
     unmet = cli(*common, "--coverage", "high")
     assert unmet.status == 1 and "within reach is" in unmet.err
     other = nets.cnn(seed=1)
-    nnarmor.inject(other, X, tmp_path / "other", faults=1)
+    onnx.save(other, tmp_path / "other.onnx")
+    cli("inject", tmp_path / "other.onnx", "--data", small.test, "--faults", 1, "-o", tmp_path / "other")
     assert "this model" in refused(*common, "--budget", 2, "--campaign", tmp_path / "other")
 
 

@@ -3,42 +3,67 @@
 from collections.abc import Mapping, Sequence
 from typing import Unpack
 
+import numpy as np
+
 from nnarmor.attacks.attack import Target
 from nnarmor.attacks.camera import FAULTS, SEVERITIES
 from nnarmor.attacks.specs import parse_attack
-from nnarmor.base.errors import InputError, some
+from nnarmor.base.errors import InputError, some, warn
 from nnarmor.base.files import PathLike, check_writable
+from nnarmor.evaluation.baselines.panel import FITTING_IMAGES, Panel
 from nnarmor.evaluation.sets import attack_set, camera_sets, plain_set
 from nnarmor.evaluation.summary import Evaluation
 from nnarmor.evaluation.tally import Judge
-from nnarmor.formats.images import Images
+from nnarmor.evaluation.video import measure_video
+from nnarmor.formats.images import Feed, Images
 from nnarmor.formats.models import ModelLike, file_bytes, model_name
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data
-from nnarmor.graph import walk
-from nnarmor.runtime.deployed import open_deployed
+from nnarmor.protection.live import strip_live
+from nnarmor.runtime.deployed import Deployed, open_deployed
 from nnarmor.runtime.diagnose import check_preprocessing
-from nnarmor.runtime.session import Session
 from nnarmor.runtime.subject import Subject
 from nnarmor.runtime.timing import Cost, compare_sessions
-from nnarmor.sanitizers.insert import SanitizerRecord
+from nnarmor.sanitizers.explain import check_values
+from nnarmor.sanitizers.insert import SanitizerRecord, strip
+from nnarmor.sanitizers.window import Window
 
 _LARGE_BATCH, _LONGEST_RUN = 64, 1.0  # the large batch is timed if one run of it takes under a second
 
 
-def _costs(subject: Subject, plain: Session, images: Images) -> list[Cost]:
-    hardened, feed = subject.session(threads=1), next(images.batches()).feed
-    costs = [compare_sessions(plain, hardened, feed, subject.batch or 1, seconds=0.5)]
-    if subject.batch is None and costs[0].seconds * _LARGE_BATCH < _LONGEST_RUN:
-        costs.append(compare_sessions(plain, hardened, feed, _LARGE_BATCH, seconds=0.5))
+def _unchecked(subject: Subject) -> Subject:
+    model = subject.model.clone()
+    strip(model)
+    strip_live(model)
+    return Subject(model, None, subject.settings)
+
+
+def _costs(subject: Subject, plain: Subject, feed: Feed) -> list[Cost]:
+    hardened, base = subject.session(threads=1), plain.session(threads=1)
+    costs = [compare_sessions(base, hardened, feed, subject.batch or 1, seconds=0.5)]
+    if hardened.batch is None and costs[0].seconds * _LARGE_BATCH < _LONGEST_RUN:
+        costs.append(compare_sessions(base, hardened, feed, _LARGE_BATCH, seconds=0.5))
     return costs
 
 
-def _limits(record: SanitizerRecord | None) -> list[str]:
+def _panel(plain: Subject, images: Images, calibration: Data | None, seed: int) -> tuple[Panel, np.ndarray]:
+    """The baselines, and the rows of `images` that they were fitted on."""
+    if calibration is not None:
+        own = plain.images(calibration, part="train")
+        return Panel(plain, own, own.spread(FITTING_IMAGES, seed), seed), np.zeros(0, np.int64)
+    warn("The baselines are fitted on half of --data: give --calibration the images that hardening used.")
+    rows = images.spread(min(FITTING_IMAGES, len(images) // 2), seed)
+    return Panel(plain, images, rows, seed), rows
+
+
+def _limits(subject: Subject, record: SanitizerRecord | None, adaptive: bool) -> list[str]:
     limits = [
         "A quiet sanitizer does not show that an answer is right.",
-        "No attack here knows of the sanitizer. One that is built against it will often pass it.",
+        "An attack that is built against the sanitizer will often pass it"
+        + ("." if adaptive else ", and none was tried here."),
     ]
+    if isinstance(subject, Deployed):
+        limits.append("The time is that of the native model, beside the plain one in ONNX Runtime.")
     if record is None or not record.options.thorough:
         limits.append(
             "A minimal attack, which stops once the model is fooled, passes these checks almost always."
@@ -66,6 +91,11 @@ def evaluate(
     anomalies: Mapping[str, Data] | None = None,
     attack: str | Sequence[str] = (),
     camera: bool = False,
+    baselines: bool = False,
+    calibration: Data | None = None,
+    fps: float | None = None,
+    window: Sequence[int] | None = None,
+    queries: int | None = None,
     samples: int = 1000,
     report: PathLike | None = None,
     seed: int = 0,
@@ -75,23 +105,36 @@ def evaluate(
 
     Attacks and camera faults start from at most `samples` images of `data`, drawn at random.
     """
-    attacks = {spec: parse_attack(spec) for spec in ([attack] if isinstance(attack, str) else attack)}
+    attacks = {
+        spec: parse_attack(spec, queries) for spec in ([attack] if isinstance(attack, str) else attack)
+    }
     made = ["clean", *attacks, *(f"{fault}:{level}" for fault in FAULTS for level in SEVERITIES if camera)]
     if twice := [name for name in anomalies or {} if name in made]:
         raise InputError(f"The name {some(twice)} stands for two sets: give your anomalies another.")
     if samples < 1:
         raise InputError(f"--samples is {samples}: give at least 1.")
+    if (calibration is not None and not baselines) or (
+        window is not None and (fps is None or len(window) != 2)
+    ):
+        raise InputError(
+            "--calibration goes with --baselines, and --window K,N with --fps: give both or neither."
+        )
+    if fps is not None and not 0 < fps < np.inf:
+        raise InputError(f"--fps is {fps:g}: give the frames in a second, like 30.")
+    frames = Window(*(window or (1, 1)))
     if report is not None:
         check_writable(report)
     subject = open_deployed(model, data, None, 1, **options)
     if not subject.hardened:
         raise InputError("The model has no sanitizer to evaluate: run nnarmor harden on it first.")
-    images, judge = subject.images(data), Judge(subject)
+    images, plain = subject.images(data, labelled=fps is None), _unchecked(subject)
     strange = {name: subject.images(source, labelled=False) for name, source in (anomalies or {}).items()}
-    targets = dict.fromkeys(attacks, Target(subject)) if attacks else {}
+    targets = dict.fromkeys(attacks, Target(subject, check_values(subject.model))) if attacks else {}
     for spec, one in attacks.items():
         one.prepare(targets[spec])
     check_preprocessing(subject, images)
+    panel, fitted = _panel(plain, images, calibration, seed) if baselines else (None, np.zeros(0))
+    judge = Judge(subject, panel)
 
     clean, rows = plain_set(judge, images, "clean"), images.spread(samples, seed)
     sets = [plain_set(judge, source, name, clean) for name, source in strange.items()]
@@ -101,9 +144,12 @@ def evaluate(
     ]
     sets += camera_sets(judge, images, rows, clean, seed) if camera else []
 
-    plain, record = subject.model.clone(), SanitizerRecord.find(subject.model)
-    walk.keep_only(plain.graph, plain.graph.outputs[: len(subject.outputs)])
-    plain.metadata_props.pop(SanitizerRecord.KEY, None)
+    feed, record = next(images.batches()).feed, SanitizerRecord.find(subject.model)
+    costs, one_image = _costs(subject, plain, feed), judge.session.pieces(feed, subject.batch or 1, 1)[0]
+    judged, anomalous = (
+        ~np.isin(clean._rows, fitted),
+        {s.name: (s, strange[s.name]) for s in sets[: len(strange)]},
+    )
     assert clean.alarms is not None
     result = Evaluation(
         false_alarm=clean.alarms.value,
@@ -111,13 +157,15 @@ def evaluate(
         auroc={one.name: one.auroc.value if one.auroc else None for one in sets},
         clean=clean,
         sets=sets,
-        cost=_costs(subject, Session(plain, subject.batch, threads=1), images),
-        plain_bytes=file_bytes(plain),
+        cost=costs,
+        baselines=panel.compared(clean, judged, sets, one_image, costs[0].ratio.value) if panel else None,
+        video=measure_video((clean, images), anomalous, fps, frames) if fps else None,
+        plain_bytes=file_bytes(plain.model),
         bytes=file_bytes(subject.model),
         model=model_name(model),
         sanitizer=record.options.sanitizer if record else None,
         requested_false_alarm=record.options.false_alarm if record else None,
-        limits=_limits(record),
+        limits=_limits(subject, record, any(one.must_evade for one in attacks.values())),
         skipped={name: why for source in (images, *strange.values()) for name, why in source.skipped.items()},
         seed=seed,
     )

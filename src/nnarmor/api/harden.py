@@ -28,7 +28,7 @@ from nnarmor.sanitizers.options import Options, check_options
 from nnarmor.sanitizers.profile import Profile, load_profile
 from nnarmor.sanitizers.quantise import Int8Loss, check_quantisable, measure_loss, quantise
 from nnarmor.sanitizers.record import record
-from nnarmor.sanitizers.split import split_images
+from nnarmor.sanitizers.split import split_images, split_recordings
 from nnarmor.sanitizers.thresholds import expected_rate
 
 _CONFIRM_IMAGES = 256
@@ -75,11 +75,17 @@ class _Recorded:
 
 
 def _from_images(
-    original: Subject, data: Data, validation: Data | None, options: Options, complete: bool, seed: int
+    original: Subject,
+    data: Data,
+    validation: Data | None,
+    options: Options,
+    complete: bool,
+    video: bool,
+    seed: int,
 ) -> _Recorded:
-    images = original.images(data, part="train")
-    held_out = None if validation is None else original.images(validation, part="val")
-    split = split_images(images, held_out, options.false_alarm, seed)
+    images = original.images(data, not video, "train")
+    held_out = None if validation is None else original.images(validation, not video, "val")
+    split = (split_recordings if video else split_images)(images, held_out, options.false_alarm, seed)
     if options.int8:
         check_quantisable(original)
     check_preprocessing(original, images)
@@ -123,7 +129,9 @@ def _warn_of_weak_guarantee(profile: Profile, options: Options) -> None:
             f"{where} share {header.shared_images} identical images, which voids the false-alarm guarantee: "
             "remove the duplicates."
         )
-    if options.false_alarm is None:
+    if header.video:
+        warn("Frames are not independent, so the rate is not guaranteed: measure it with evaluate --fps.")
+    elif options.false_alarm is None:
         warn("Thresholds by --tolerance or --band carry no guarantee: use --false-alarm for one.")
     elif not header.validated:
         warn(
@@ -146,6 +154,7 @@ def harden(
     thorough: bool = False,
     int8: bool = False,
     prune: float = 0.0,
+    video: bool = False,
     profile: PathLike | None = None,
     save_profile: PathLike | None = None,
     seed: int = 0,
@@ -166,7 +175,7 @@ def harden(
     strip(loaded)
     if data is not None:
         original = Subject(loaded, data, **options)
-        recorded = _from_images(original, data, validation, wanted, save_profile is not None, seed)
+        recorded = _from_images(original, data, validation, wanted, save_profile is not None, video, seed)
     else:
         assert profile is not None
         recorded = _from_profile(loaded, profile, wanted, options)
@@ -179,7 +188,7 @@ def harden(
     _warn_of_weak_guarantee(seen, wanted)
     if save_profile is not None:
         seen.save(save_profile)
-    promised = wanted.false_alarm if not seen.header.shared_images else None
+    promised = wanted.false_alarm if not (seen.header.shared_images or seen.header.video) else None
     return Hardened(
         sanitizer=wanted.sanitizer,
         checks=[check.name for check in fitted.checks],

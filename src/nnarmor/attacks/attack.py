@@ -1,7 +1,7 @@
 """What every attack shares. Above all, a win is checked here, on the real model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
@@ -10,7 +10,9 @@ import numpy as np
 
 from nnarmor.base.errors import InputError, require
 from nnarmor.formats.images import Batch, Feed, Images
-from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.session import Session
+from nnarmor.runtime.subject import ALARM, Subject
+from nnarmor.runtime.tasks.task import Outputs
 
 if TYPE_CHECKING:
     from nnarmor.runtime.differentiable import Differentiable
@@ -28,11 +30,46 @@ def pixels_of(subject: Subject, x: np.ndarray) -> np.ndarray:
 
 
 class Target:
-    """The model under attack."""
+    """The model under attack. `checks` names its sanitizer's values, and `gate` takes its queries."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject, self.classifier = subject, subject.need_classifier("An attack")
-        self.session = subject.session([self.classifier.logits])
+    def __init__(
+        self,
+        subject: Subject,
+        checks: Sequence[str] = (),
+        gate: Callable[[Feed], Outputs | None] | None = None,
+    ) -> None:
+        self.subject, self.classifier, self._checks = subject, subject.need_classifier("An attack"), checks
+        self.session, self.gate, self.queries = subject.session([self.classifier.logits]), gate, 0
+
+    @cached_property
+    def guarded(self) -> "Differentiable":
+        """With the sanitizer's checks as further outputs."""
+        if not self._checks:
+            raise InputError(
+                "The adaptive attack needs a sanitizer to adapt to: harden the model, or use pgd."
+            )
+        return type(self.differentiable)(self.subject, self._checks)
+
+    @cached_property
+    def _alarm(self) -> Session:
+        return self.subject.session([ALARM])
+
+    def alarms(self, feed: Feed) -> np.ndarray:
+        return (
+            self._alarm.run(feed)[ALARM]
+            if self.subject.hardened
+            else np.zeros(self.session.count(feed), bool)
+        )
+
+    def margins(self, feed: Feed, labels: np.ndarray) -> np.ndarray:
+        """One query for each image: its label's lead over the other classes, or infinity if it is refused."""
+        self.queries += len(labels)
+        outputs = self.gate(feed) if self.gate else self.session.run(feed)
+        if outputs is None:
+            return np.full(1, np.inf)
+        z = self.classifier.rows(outputs if self.classifier.logits in outputs else self.session.run(feed))
+        own = np.arange(z.shape[1]) == labels[:, None]
+        return np.nan_to_num(z[own] - np.where(own, -np.inf, z).max(1), nan=np.inf)
 
     @cached_property
     def differentiable(self) -> "Differentiable":
@@ -50,14 +87,21 @@ class Target:
 
 @dataclass(frozen=True)
 class Outcome:
-    tried: int
-    wins: Batch
+    """Some attacked images. `right` marks those that were answered rightly before."""
+
+    batch: Batch
+    labels: np.ndarray
+    answers: np.ndarray
+    alarms: np.ndarray
+    right: np.ndarray
+    won: np.ndarray
 
 
 class Attack(ABC):
     """`radius` bounds the change of each pixel, in units from 0 to 1."""
 
     must_fool: ClassVar[bool] = True  # whether only a right answer made wrong counts
+    must_evade: ClassVar[bool] = False  # whether a win must also raise no alarm
     radius: float = 1.0
 
     def prepare(self, target: Target) -> None:
@@ -83,12 +127,20 @@ class Attack(ABC):
                 continue
             feed, pixels = take(batch.feed, right), pixels_of(target.subject, batch.x[right])
             attacked = self.perturb(target, pixels, answers[right], feed, rng)
-            feed = target.feed(self._inside(target, attacked, pixels), feed)
-            won = np.flatnonzero((target.answers(feed) != answers[right]) | (not self.must_fool))
-            feed = take(feed, won)
-            yield Outcome(len(right), Batch(batch.rows[right][won], feed[target.subject.image.name], feed))
+            feed = target.feed(self.inside(target, attacked, pixels), feed)
+            now, alarms, before = target.answers(feed), target.alarms(feed), answers[right]
+            truth = np.where(labels[right] < 0, before, labels[right])
+            won = (before == truth) & (now != truth) & ~(alarms & self.must_evade)
+            yield Outcome(
+                Batch(batch.rows[right], feed[target.subject.image.name], feed),
+                truth,
+                now,
+                alarms,
+                before == truth,
+                won,
+            )
 
-    def _inside(self, target: Target, attacked: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    def inside(self, target: Target, attacked: np.ndarray, pixels: np.ndarray) -> np.ndarray:
         """Within the radius and the pixel range, even once an integer input has rounded it."""
         radius = np.float32(self.radius)
         if target.subject.image.dtype.kind in "iu":

@@ -9,11 +9,13 @@ import typer
 
 from nnarmor.base.errors import InputError, one_line
 from nnarmor.cli import (
+    attack,
     compile,
     convert,
     demo,
     diagnostics,
     evaluate,
+    fuzz,
     harden,
     inject,
     protect,
@@ -29,6 +31,8 @@ for _command in (
     harden.harden,
     run.run,
     evaluate.evaluate,
+    attack.attack,
+    fuzz.fuzz,
     train.train,
     verify.verify,
     convert.convert,

@@ -37,6 +37,8 @@ Prefix = Annotated[str, typer.Option(help="In place of nnarmor, in the C names."
 Compiler = Annotated[
     str | None, typer.Option(metavar="COMMAND", help="The C compiler, also a cross-compiler.")
 ]
+Queries = Annotated[int | None, typer.Option(help="For each image, in the square attack. [default: 500]")]
+ATTACKS = "pgd:8/255, minimal:8/255, adaptive:8/255, square:0.3 or broken."
 Clip = Annotated[bool, typer.Option(help="Hold perturbed images to the pixel range.")]
 
 _NUMBERS = {

@@ -7,7 +7,7 @@ from typer import Option
 
 from nnarmor.base.errors import InputError
 from nnarmor.cli import common
-from nnarmor.cli.common import Json, Model, Seed, megabytes, say, show
+from nnarmor.cli.common import ATTACKS, Json, Model, Queries, Seed, megabytes, number, say, show
 
 if TYPE_CHECKING:
     from nnarmor.evaluation.summary import Evaluation
@@ -24,6 +24,33 @@ def print_evaluation(e: "Evaluation", camera: bool = True) -> None:
         "wrong answers with no alarm": [show(one.silent) for one in sets],
     }
     common.columns(columns)
+    if e.baselines:
+        names = [one.name for one in sets[1:] if one.severity in (None, 3)]
+        rows = [
+            [
+                b.name,
+                f"{b.false_alarm:.1%}",
+                *(f"{r.value:.1%}" if (r := b.detected[n]) else "-" for n in names),
+                f"{b.time:.2f}",
+            ]
+            for b in e.baselines
+        ]
+        say()
+        common.table([["detector", "false alarms", *names, "time"], *rows])
+        say()
+    if v := e.video:
+        say(
+            f"video: {show(v.alarms_per_hour, ',.1f')} alarms an hour on {v.k} of {v.n} frames, in {60 * v.hours:.3g} minutes"
+        )
+        for name, delay in v.delays.items():
+            after = (
+                f", after {delay.median_seconds:.2g} s (at worst {delay.worst_seconds:.2g})"
+                if delay.median_seconds
+                else ""
+            )
+            say(
+                f"video: {name} is detected in {show(delay.detected)} of {delay.recordings} recordings{after}"
+            )
     for cost in e.cost:
         say(f"time: {common.show_cost(cost)}")
     say(f"size: {megabytes(e.bytes)}, beside {megabytes(e.plain_bytes)}. Brackets hold 95% intervals.")
@@ -49,10 +76,15 @@ def evaluate(
     anomalies: Annotated[
         list[str] | None, Option(metavar="NAME=PATH", help="Images that should alarm; repeatable.")
     ] = None,
-    attack: Annotated[
-        list[str] | None, Option(metavar="SPEC", help="pgd:8/255, minimal:8/255 or broken; repeatable.")
-    ] = None,
+    attack: Annotated[list[str] | None, Option(metavar="SPEC", help=f"{ATTACKS} Repeatable.")] = None,
     camera: Annotated[bool, Option("--camera", help="Seven camera faults at five severities.")] = False,
+    baselines: Annotated[bool, Option("--baselines", help="Compare with ten published detectors.")] = False,
+    calibration: Annotated[Path | None, Option(help="To fit them on. [default: half of --data]")] = None,
+    fps: Annotated[
+        str | None, Option(metavar="RATE", help="The images are frames, a subfolder a recording.")
+    ] = None,
+    window: Annotated[str | None, Option(metavar="K,N", help="Alarm on K of the last N frames.")] = None,
+    queries: Queries = None,
     samples: Annotated[int, Option(help="The most images to attack, or to give camera faults.")] = 1000,
     report: Annotated[Path | None, Option(help="Write an HTML report.")] = None,
     seed: Seed = 0,
@@ -63,7 +95,8 @@ def evaluate(
     from nnarmor.api.evaluate import evaluate
 
     named = _named(anomalies or [])
-    common.refuse_overwriting([report], [model, data, *named.values()])
+    frames: Any = window and common.parse_numbers(window.replace("/", ","), "--window")
+    common.refuse_overwriting([report], [model, data, calibration, *named.values()])
     with common.shown_warnings() as seen:
         result = evaluate(
             model,
@@ -71,6 +104,11 @@ def evaluate(
             anomalies=named,
             attack=attack or (),
             camera=camera,
+            baselines=baselines,
+            calibration=calibration,
+            fps=number(fps, "--fps"),
+            window=frames,
+            queries=queries,
             samples=samples,
             report=report,
             seed=seed,

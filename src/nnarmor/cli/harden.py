@@ -65,6 +65,7 @@ def harden(
     ] = "0",
     profile: Annotated[Path | None, Option(help="Harden from a saved profile, with no images.")] = None,
     save_profile: Annotated[Path | None, Option(help="Save what was recorded.")] = None,
+    video: Annotated[bool, Option("--video", help="Subfolders are recordings: split by them.")] = False,
     seed: Seed = 0,
     json: Json = False,
     **options: Any,
@@ -93,6 +94,7 @@ def harden(
             prune=parse_number(prune, "--prune"),
             profile=profile,
             save_profile=save_profile,
+            video=video,
             seed=seed,
             **options,
         )

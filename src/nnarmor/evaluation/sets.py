@@ -28,12 +28,15 @@ def attack_set(
     clean: SetResult,
     seed: int,
 ) -> SetResult:
-    tally, tried = Tally(judge, images), 0
-    for outcome in attack.run(target, images, rows, seed, name):
-        tried += outcome.tried
-        tally.add(outcome.wins, fooled=attack.must_fool)
+    """Detection is over the inputs that fooled the model, whether or not they also evaded the alarm."""
+    tally, tried, wins = Tally(judge, images), 0, 0
+    for one in attack.run(target, images, rows, seed, name):
+        tried, wins = tried + int(one.right.sum()), wins + int(one.won.sum())
+        counted = np.flatnonzero((one.answers != one.labels) | (not attack.must_fool))
+        feed = target.session.take(one.batch.feed, counted)
+        tally.add(Batch(one.batch.rows[counted], one.batch.x[counted], feed), fooled=attack.must_fool)
     result = tally.result(name, "attack", clean)
-    return replace(result, attack_success=rate(result.images, tried) if attack.must_fool else None)
+    return replace(result, attack_success=rate(wins, tried) if attack.must_fool else None)
 
 
 def camera_sets(

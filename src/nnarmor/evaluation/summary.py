@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from nnarmor.base.result import Result
+from nnarmor.evaluation.baselines.panel import Baseline
 from nnarmor.evaluation.tally import SetResult
+from nnarmor.evaluation.video import Video
 from nnarmor.runtime.timing import Cost
 
 
@@ -20,6 +22,8 @@ class Evaluation(Result):
     clean: SetResult
     sets: list[SetResult]
     cost: list[Cost]
+    baselines: list[Baseline] | None
+    video: Video | None
     plain_bytes: int
     bytes: int
     model: str

@@ -1,5 +1,6 @@
 """What a hardened model does on one set of images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from nnarmor.base.rates import Estimate, rate
 from nnarmor.evaluation.metrics import auroc
-from nnarmor.formats.images import Batch, Images
+from nnarmor.formats.images import Batch, Feed, Images
 from nnarmor.runtime.subject import ALARM, SCORE, Subject
 from nnarmor.runtime.tasks.task import Criteria
 
@@ -41,14 +42,18 @@ class SetResult:
     fault: str | None = None
     severity: int | None = None
     _scores: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
+    _rows: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
+    _others: np.ndarray = field(
+        default_factory=lambda: np.zeros(0), repr=False
+    )  # the baselines' scores, flat
     _examples: list[Example] = field(default_factory=list, repr=False)
 
 
 class Judge:
     """The hardened model, as shipped."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, others: Callable[[Feed], np.ndarray] | None = None) -> None:
+        self.subject, self.others = subject, others
         self.session = subject.session([ALARM, SCORE, *subject.task.values])
 
     def answers(self, batch: Batch) -> Any:
@@ -61,6 +66,7 @@ class Tally:
     def __init__(self, judge: Judge, images: Images) -> None:
         self._judge, self._images = judge, images
         self._scores: list[np.ndarray] = [np.zeros(0, np.float32)]
+        self._rows, self._others = [np.zeros(0, np.int64)], [np.zeros(0)]
         self._examples: list[Example] = []
         self._alarms = self._labelled = self._wrong = self._silent = 0
 
@@ -77,6 +83,9 @@ class Tally:
         if expected is not None and len(expected) == len(answers) == len(alarms):
             known, wrong = np.ones_like(known), subject.task.compare(expected, answers, Criteria()).failed
         self._scores.append(scores)
+        self._rows.append(batch.rows)
+        if self._judge.others:
+            self._others.append(self._judge.others(batch.feed).ravel())
         self._alarms += int(alarms.sum())
         self._labelled += int(known.sum())
         self._wrong += int(wrong.sum())
@@ -108,5 +117,7 @@ class Tally:
             wrong=rate(self._wrong, self._labelled),
             silent=rate(self._silent, self._wrong),
             _scores=scores,
+            _rows=np.concatenate(self._rows),
+            _others=np.concatenate(self._others),
             _examples=self._examples,
         )

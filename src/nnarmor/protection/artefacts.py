@@ -98,7 +98,7 @@ class InOnnx(Artefact):
             self.subject, {name: fit for name, fit in self._fits.items() if plan.diagnostic(name)}
         )
         self.protected, self._struck = Subject(self.model), None
-        return self.protected.session(threads=1)
+        return self.protected.session([*self.protected.output_names, *self.subject.task.values], threads=1)
 
     def strike(self, layer: Layer, fault: Fault, feed: Feed) -> tuple[Outputs, bool]:
         """The runtime's packed copy is out of reach, so it is handed the tensor's memory as an input."""

@@ -13,6 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
 from nnarmor.base.text import printable
+from nnarmor.evaluation.fuzzing.results import Moment
 from nnarmor.evaluation.metrics import roc
 from nnarmor.evaluation.proofs import CurvePoint
 from nnarmor.evaluation.tally import SetResult
@@ -157,4 +158,13 @@ def frontier(p: Protected) -> str:
         axes.plot(p.test_cost or p.cost.ratio.value, measured, "o")
     axes.set(xlabel="time over the unprotected model", ylabel="dangerous faults caught", ylim=(0, 1.04))
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    return finish(axes)
+
+
+def over_time(history: Sequence[Moment], key: str) -> str:
+    axes = new_axes(3.4, 2.2)
+    axes.plot([moment.queries for moment in history], [getattr(moment, key) for moment in history])
+    axes.set(xlabel="queries", ylabel=key, ylim=(0, None))
+    if key == "coverage":
+        axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     return finish(axes)

@@ -18,6 +18,7 @@ _TITLES = {
     "verification": "Robustness report",
     "campaign": "Fault campaign",
     "diagnostics": "Diagnostics",
+    "fuzzing": "Fuzzing report",
     "protection": "Protection report",
 }
 

@@ -1,6 +1,7 @@
 """A subject that runs on something other than ONNX Runtime: a native folder, or the CUDA kernel."""
 
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
@@ -34,15 +35,17 @@ class BackendSession(Session):
     ) -> None:
         self.backend, self.batch, self.outputs = backend, subject.batch or 1, list(dict.fromkeys(outputs))
         self._interval = backend.plan.runs_per_test if testing and backend.plan else None
+        self._lock = threading.Lock()  # an instance serves one thread at a time
         fed = walk.fed_inputs(subject.model.graph)
         self.inputs, self._runs = [walk.name_of(value) for value in fed], 0
         self._per_image = [walk.name_of(value) for value in fed if subject.is_per_image(value)]
 
     def once(self, feed: Feed) -> list[np.ndarray]:
-        self._runs += 1
-        if self._interval and self._runs % self._interval == 0:
-            self.backend.self_test()
-        found, fault = self.backend.run(feed)
+        with self._lock:
+            self._runs += 1
+            if self._interval and self._runs % self._interval == 0:
+                self.backend.self_test()
+            found, fault = self.backend.run(feed)
         found[FAULT] = np.full(self.batch or 1, fault) | found.get(FAULT, False)
         return [found[name] for name in self.outputs]
 

@@ -54,3 +54,16 @@ class Explainer:
             for i in np.argsort(-values)
             if values[i] > 1
         ]
+
+
+def check_values(model: ir.Model) -> list[str]:
+    """For an attacker: the checks, and then the neurons and the two bounds of a forward check."""
+    if not ((record := SanitizerRecord.find(model)) and Explainer(model).values):
+        return []
+    values, found = walk.values_by_name(model.graph), [record.values]
+    for check in record.checks:
+        if check.name == "forward" and check.evidence:
+            either = walk.producer(walk.operand(walk.producer(values[check.evidence]), 0))
+            below, above = (walk.producer(walk.operand(either, side)) for side in (0, 1))
+            found += [walk.name_of(v) for v in (*above.inputs, below.inputs[1]) if v]
+    return found

@@ -14,6 +14,7 @@ from nnarmor.graph.relays import add_relays, remove_relays
 from nnarmor.runtime.subject import ALARM, FAULT, SCORE, Subject
 from nnarmor.sanitizers.fit import Sanitizer
 from nnarmor.sanitizers.options import Options
+from nnarmor.sanitizers.repeats import GateLimits
 from nnarmor.sanitizers.scores.score import Wiring
 
 NON_FINITE = 1e9  # the score of an image that holds or gives NaN or infinity
@@ -48,6 +49,7 @@ def strip(model: ir.Model) -> None:
     if record := SanitizerRecord.find(model):
         remove_relays(graph, record.prefix)
         del model.metadata_props[SanitizerRecord.KEY]
+        model.metadata_props.pop(GateLimits.KEY, None)
         walk.keep_only(graph, [value for value in graph.outputs if value.name not in (ALARM, SCORE)])
     for value in (*walk.fed_inputs(graph), *graph.outputs):
         if value.name in (ALARM, SCORE):
@@ -120,5 +122,7 @@ def insert(subject: Subject, sanitizer: Sanitizer, options: Options) -> ir.Model
         values=walk.name_of(checks),
         taps=walk.name_of(w.neurons) if sanitizer.neurons.taps else None,
     ).store(w.model)
+    if profile.header.gate:
+        profile.header.gate.store(w.model)
     subject.settings.store(w.model)
     return w.model

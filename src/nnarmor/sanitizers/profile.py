@@ -10,6 +10,7 @@ from nnarmor.base.files import PathLike
 from nnarmor.formats.bundles import read_bundle, write_bundle
 from nnarmor.formats.preprocessing import Preprocessing
 from nnarmor.formats.stored import Stored
+from nnarmor.sanitizers.repeats import GateLimits
 from nnarmor.sanitizers.taps import Tap
 
 
@@ -26,6 +27,8 @@ class Header(Stored):
     change: str | None  # the second pass
     validated: bool  # whether the threshold images came from --validation
     shared_images: int  # threshold images that were also fitted on
+    video: bool = False  # whether the images were split by recording
+    gate: GateLimits | None = None
 
 
 @dataclass(frozen=True)

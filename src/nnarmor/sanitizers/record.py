@@ -15,6 +15,14 @@ from nnarmor.sanitizers.changes import CHANGES, can_build, changed
 from nnarmor.sanitizers.options import NORMS, Options
 from nnarmor.sanitizers.probes import Probes, last_layers
 from nnarmor.sanitizers.profile import Header, Profile, Records, columns
+from nnarmor.sanitizers.repeats import (
+    CALIBRATION_IMAGES,
+    LEAST_IMAGES,
+    GateLimits,
+    Sketch,
+    Sketcher,
+    calibrate,
+)
 from nnarmor.sanitizers.scores.gradient import layer_norms
 from nnarmor.sanitizers.split import Split
 from nnarmor.sanitizers.taps import Tap, default_taps, layer_taps, read_taps
@@ -159,11 +167,13 @@ def record(
     if options.thorough or (complete and subject.classifier):
         change = choose_change(subject, split)
 
-    held: set[bytes] = set()
+    held, sketches, sketcher = set[bytes](), list[Sketch](), Sketcher(subject.pixels, seed)
     full, threshold, shared, repeats = Recorder(subject, taps, depth, change), [], set(), 0
     for batch, records in _finite(full, split.held_out, split.threshold, "Holding out"):
         fresh = {digest: row for row, digest in enumerate(_digests(batch)) if digest not in held}
         held.update(fresh)
+        if fresh and len(sketches) < CALIBRATION_IMAGES * 2:
+            sketches += sketcher(batch.x[list(fresh.values())])
         repeats += len(records) - len(fresh)
         threshold.append(_rows(records, np.array(list(fresh.values()), np.int64)))
     if repeats:  # a copy would count as evidence twice
@@ -214,6 +224,12 @@ def record(
         change=change,
         validated=split.held_out is not split.data,
         shared_images=len(shared),
+        video=split.video,
+        gate=GateLimits(distance=0, equal=1, memory=0)
+        if split.video
+        else calibrate(sketches, seed)
+        if len(sketches) >= LEAST_IMAGES
+        else None,
     )
     shuffled = _rows(sample, np.random.default_rng(seed).permutation(filled))
     return Profile(header, count, low, high, shuffled, _joined(scaling), _joined(threshold))

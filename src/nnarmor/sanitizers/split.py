@@ -6,6 +6,7 @@ import numpy as np
 
 from nnarmor.base.errors import InputError
 from nnarmor.formats.images import Images
+from nnarmor.formats.recordings import recordings
 from nnarmor.sanitizers.thresholds import images_needed, require_images
 
 # These caps keep memory flat: every other image only widens the ranges.
@@ -22,6 +23,7 @@ class Split:
     fitting: np.ndarray
     scaling: np.ndarray
     threshold: np.ndarray
+    video: bool = False
 
 
 def split_images(data: Images, validation: Images | None, false_alarm: float | None, seed: int) -> Split:
@@ -51,3 +53,27 @@ def split_images(data: Images, validation: Images | None, false_alarm: float | N
         np.sort(order[:count]),
         threshold,
     )
+
+
+def split_recordings(data: Images, validation: Images | None, false_alarm: float | None, seed: int) -> Split:
+    """Neighbouring frames are nearly the same image, so each recording goes into one set whole."""
+    rng, found = np.random.default_rng(seed), recordings(data.source)
+    if len(found) < (least := 2 if validation else 3):
+        raise InputError(
+            f"--video needs {least} recordings, and {data.source.name} has {len(found)}: give a subfolder for each."
+        )
+    left = [found[i] for i in rng.permutation(len(found))]
+
+    def take(frames: int, most: int, keep: int) -> np.ndarray:
+        rows = left.pop()
+        while len(rows) < frames and len(left) > keep:
+            rows = np.concatenate([rows, left.pop()])
+        return np.sort(rng.permutation(rows)[:most])
+
+    needed = images_needed(false_alarm) if false_alarm else 1
+    most = max(_VALIDATION, 10 * needed)
+    threshold = validation.spread(most, seed) if validation else take(max(needed, len(data) // 5), most, 2)
+    if false_alarm:
+        require_images(len(threshold), false_alarm)
+    scaling = take(len(data) // 10, _SCALING, 1)
+    return Split(data, validation or data, np.sort(np.concatenate(left)), scaling, threshold, True)

@@ -109,7 +109,8 @@ INLINE void tile(int diagnostic, int rows, int vectors, const tile_job *job) {
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) store(out + i * span + j * LANES, sums[i][j]);
     if (NK_LOOP(diagnostic) == NK_NO_LOOP) return;
-    UNROLLED for (int i = 0; i < (NK_LOOP(diagnostic) >= NK_INNER ? SETS : 1); i++) {
+    const int sets = NK_LOOP(diagnostic) >= NK_INNER ? SETS : 1;
+    UNROLLED for (int i = 0; i < sets; i++) {
         unsigned place = nk_mix(job->place, i);
         job->signature->activations += digest(NK_CHECKSUM(diagnostic), place, s[i].activations);
         job->signature->results += digest(NK_CHECKSUM(diagnostic), place, s[i].results);

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -84,6 +85,16 @@ def reduction(p: Program, node: ir.Node) -> None:
     reduce(
         p, node, node.op_type.removeprefix("Reduce"), x, _axes(node, len(x.shape)), p.write(node.outputs[0])
     )
+
+
+@rule("ReduceLogSumExp", fixed_from=1)
+def log_sum_exp(p: Program, node: ir.Node) -> None:
+    x = p.read(node.inputs[0])
+    axes, powers = _axes(node, len(x.shape)), p.scratch(x.shape, x.dtype)
+    top = reduce(p, node, "Max", x, axes)
+    apply(p, node, "a == b ? 1 : exp(a - b)", [x, top], powers)
+    total, y = reduce(p, node, "Sum", powers, axes), p.write(node.outputs[0])
+    apply(p, node, "log(a) + b", [total, top], replace(y, shape=top.shape))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")

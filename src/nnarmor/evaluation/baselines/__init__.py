@@ -1,0 +1,1 @@
+"""Ten published detectors, fitted and judged beside the sanitizer."""

@@ -1,0 +1,131 @@
+"""Fitting the baselines, scoring with them, and comparing them with the sanitizer at its own false-alarm rate."""
+
+import functools
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnarmor.attacks.attack import Target
+from nnarmor.attacks.pgd import Pgd
+from nnarmor.base.errors import InputError, warn
+from nnarmor.base.rates import Estimate, rate
+from nnarmor.evaluation.baselines.scores import BASELINES, Score, Seen, Training
+from nnarmor.evaluation.metrics import auroc
+from nnarmor.evaluation.tally import SetResult
+from nnarmor.formats.images import Batch, Feed, Images
+from nnarmor.graph import walk
+from nnarmor.runtime.session import Session
+from nnarmor.runtime.subject import Subject
+from nnarmor.runtime.timing import compare
+from nnarmor.sanitizers.probes import Probes
+from nnarmor.sanitizers.taps import default_taps, layer_taps, read_taps
+
+FITTING_IMAGES, _FEWEST, _ATTACKED = 10_000, 20, 300
+_PARTS = ("features", "neurons", "dense")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    false_alarm: float
+    detected: dict[str, Estimate | None]
+    auroc: dict[str, float | None]
+    time: float  # over the plain model's, for one image
+
+
+class Panel:
+    """`plain` is the model without its sanitizer, and `rows` are the images to fit on."""
+
+    def __init__(self, plain: Subject, images: Images, rows: np.ndarray, seed: int) -> None:
+        if len(rows) < _FEWEST:
+            raise InputError(
+                f"--baselines needs {_FEWEST} images to fit on, and has {len(rows)}: give --calibration."
+            )
+        self._plain, self._target, probes, taps = plain, Target(plain), Probes(plain), layer_taps(plain)
+        dense, last = {layer.tap for layer in plain.layers if layer.is_dense}, default_taps(plain, taps)[-1:]
+        chosen = last, taps, [*last, *(tap for tap in taps if tap.value in dense)]
+        self._names = {
+            part: walk.name_of(read_taps(probes.b, plain.facts, own))
+            for part, own in zip(_PARTS, chosen, strict=True)
+        }
+        self._model, self._sessions = probes.model, dict[tuple[str, ...], Session]()
+        clean, read = self._gathered(images.batches(rows, "Fitting baselines on"))
+        known = clean.logits.argmax(1) if images.labels is None else images.labels[read]
+
+        def attacked() -> tuple[Seen, Seen]:
+            few = np.sort(np.random.default_rng(seed).permutation(rows)[:_ATTACKED])
+            made = [
+                one.batch for one in Pgd(8 / 255).run(self._target, images, few, seed, "Attacking for DLA")
+            ]
+            if not made:
+                raise InputError("It found no right answer to attack.")
+            return self._gathered(images.batches(few))[0], self._gathered(made)[0]
+
+        training = Training(self._target, clean, np.where(known < 0, clean.logits.argmax(1), known), attacked)
+        self.scores: dict[str, Score] = {}
+        for name, (fit, _) in BASELINES.items():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self.scores[name] = fit(training)
+            except InputError as error:
+                warn(f"The baseline {name} is left out. {error}")
+
+    def _see(self, feed: Feed, parts: tuple[str, ...] = _PARTS) -> Seen:
+        classifier = self._target.classifier
+        if parts not in self._sessions:
+            names = [classifier.logits, *(self._names[part] for part in parts)]
+            self._sessions[parts] = Session(
+                self._model, self._plain.batch, names, threads=int(parts != _PARTS)
+            )
+        found = self._sessions[parts].run(feed)
+        return Seen(
+            feed, classifier.rows(found), *(found.get(self._names[part], np.zeros(0)) for part in _PARTS)
+        )
+
+    def _gathered(self, batches: Iterable[Batch]) -> tuple[Seen, np.ndarray]:
+        parts = []
+        for batch in batches:
+            s = self._see(batch.feed)
+            parts.append(
+                [
+                    a[np.isfinite(s.neurons).all(1)]
+                    for a in (batch.rows, s.logits, s.features, s.neurons, s.dense)
+                ]
+            )
+        rows, *arrays = map(np.concatenate, zip(*parts, strict=True))
+        return Seen({}, *arrays), rows
+
+    def __call__(self, feed: Feed) -> np.ndarray:
+        """(images, baselines). An image that gives NaN counts as strange."""
+        seen = self._see(feed)
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(np.stack([score(seen) for score in self.scores.values()], 1), nan=np.inf)
+
+    def _time(self, name: str, feed: Feed) -> float:
+        def run() -> np.ndarray:
+            return self.scores[name](self._see(feed, BASELINES[name][1]))
+
+        return compare(functools.partial(self._plain.session(threads=1).once, feed), run, 1, 0.2).ratio.value
+
+    def compared(
+        self, clean: SetResult, judged: np.ndarray, sets: Sequence[SetResult], feed: Feed, time: float
+    ) -> list[Baseline]:
+        """The sanitizer comes first. `judged` marks the clean images that no baseline was fitted on."""
+        found, allowed = [], int((clean._scores[judged] > 1).sum())
+        for column, name in enumerate(("nnarmor", *self.scores), -1):
+            normal, *others = (
+                one._scores if column < 0 else one._others.reshape(-1, len(self.scores))[:, column]
+                for one in (clean, *sets)
+            )
+            normal = normal[judged]
+            limit = 1 if column < 0 else np.sort(normal)[max(0, len(normal) - 1 - allowed)]
+            scored = {one.name: scores for one, scores in zip(sets, others, strict=True)}
+            detected = {key: rate(int((scores > limit).sum()), len(scores)) for key, scores in scored.items()}
+            areas = {
+                key: area.value if (area := auroc(normal, scores)) else None for key, scores in scored.items()
+            }
+            cost = time if column < 0 else self._time(name, feed)
+            found.append(Baseline(name, float((normal > limit).mean()), detected, areas, cost))
+        return found

@@ -1,0 +1,1 @@
+"""Searching small natural changes of images for wrong answers."""

@@ -1,0 +1,105 @@
+"""A mutant is a point that says how its seed is changed. So its total change is bounded, and it replays.
+
+A point has a kind of movement (shift, scale or rotate), and five numbers from -1 to 1: two for the movement,
+then contrast, brightness, and blur, which is on above zero.
+"""
+
+from dataclasses import astuple, dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from nnarmor.base.errors import InputError
+
+COLUMNS = ("shift_x", "shift_y", "scale", "degrees", "contrast", "brightness", "blur")
+WIDTH = 6
+_SHIFT, _SCALE, _ROTATE = range(3)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    shift: float = 3 / 32  # of the side
+    scale: float = 0.2
+    rotate: float = 15.0  # degrees
+    contrast: float = 0.4
+    brightness: float = 0.2
+    blur: bool = True
+
+    def __post_init__(self) -> None:
+        if not all(
+            0 <= value <= top for value, top in zip(astuple(self), (0.5, 0.9, 180, 1, 1, 1), strict=True)
+        ):
+            raise InputError(
+                "A bound is out of range: give a shift from 0 to 0.5, a scale to 0.9, a rotation to 180, and "
+                "contrast and brightness to 1."
+            )
+
+    def changes(self, points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """The `COLUMNS` of each point; shifts are in pixels."""
+        kind, a, b, contrast, brightness, blur = points.T
+        shift = self.shift * (kind == _SHIFT)
+        moves = (
+            a * shift * size[1],
+            b * shift * size[0],
+            1 + a * self.scale * (kind == _SCALE),
+            a * self.rotate * (kind == _ROTATE),
+        )
+        return np.column_stack(
+            [*moves, 1 + contrast * self.contrast, brightness * self.brightness, (blur > 0) & self.blur]
+        )
+
+
+def corners(count: int, rng: np.random.Generator) -> np.ndarray:
+    return np.column_stack(
+        [rng.choice([_SHIFT, _SHIFT, _SCALE, _ROTATE], count), rng.choice([-1.0, 1.0], (count, 5))]
+    )
+
+
+def mutated(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A child of each point, with the same kind of movement. One or two of its numbers jump or creep."""
+    children, rows = points.copy(), np.arange(len(points))
+    for chance in (1.0, 0.6):
+        column = rng.choice([1, 1, 2, 3, 4, 5], len(points))
+        column[(column == 2) & (points[:, 0] != _SHIFT)] = 1
+        old, how = children[rows, column], rng.random(len(points))
+        crept = old + rng.normal(size=len(points)) * rng.choice([0.2, 0.6], len(points))
+        jumped = np.where(old > 0, -1.0, 1.0)
+        new = np.where(
+            (how < 0.25) | (column == 5),
+            jumped,
+            np.where(np.abs(crept) > 1, np.where(np.abs(old) < 1, np.sign(crept), 2 * old - crept), crept),
+        )
+        children[rows, column] = np.where(rng.random(len(points)) < chance, new.clip(-1, 1), old)
+    return children
+
+
+def apply(pixels: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """On (images, channels, height, width) from 0 to 1: move, blur, then contrast about the mean, then brightness.
+
+    Movement is bilinear about the centre, and repeats the edge.
+    """
+    count, channels, height, width = pixels.shape
+    dx, dy, scale, degrees, contrast, brightness, blur = changes.astype(np.float32).T[..., None, None]
+    y, x = (np.arange(n, dtype=np.float32) - (n - 1) / 2 for n in (height, width))
+    y, x = y[:, None] - dy, x - dx
+    cos, sin = np.cos(np.radians(degrees)) / scale, np.sin(np.radians(degrees)) / scale
+    down, across = (
+        (cos * y - sin * x + (height - 1) / 2).clip(0, height - 1),
+        (sin * y + cos * x + (width - 1) / 2).clip(0, width - 1),
+    )
+    top, left = np.floor(down), np.floor(across)
+    flat = pixels.transpose(1, 0, 2, 3).reshape(channels, -1)
+    at = (top.astype(np.int64) + height * np.arange(count)[:, None, None]) * width + left.astype(np.int64)
+    below, right = width * (top < height - 1), left < width - 1
+    rows = [
+        (near := flat.take(start, 1)) + (flat.take(start + right, 1) - near) * (across - left)
+        for start in (at, at + below)
+    ]
+    moved = (rows[0] + (rows[1] - rows[0]) * (down - top)).transpose(1, 0, 2, 3)
+    if (blurred := blur.ravel() > 0).any():
+        part = moved[blurred]
+        for axis in (2, 3):
+            part = ndimage.correlate1d(part, [0.25, 0.5, 0.25], axis, mode="nearest")
+        moved[blurred] = part
+    mean = np.ascontiguousarray(moved).mean((1, 2, 3), keepdims=True)
+    return ((moved - mean) * contrast[:, None] + mean + brightness[:, None]).clip(0, 1)

@@ -1,0 +1,45 @@
+"""What `fuzz` returns."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nnarmor.base.result import Result
+from nnarmor.evaluation.fuzzing.mutations import Bounds
+from nnarmor.evaluation.proofs import Counterexample
+
+
+@dataclass(frozen=True)
+class Moment:
+    queries: int
+    findings: int
+    coverage: float | None
+
+
+@dataclass(frozen=True)
+class Fuzzed(Result):
+    """`findings` counts distinct pairs of a seed and a wrong class; `silent` are those that raise no alarm."""
+
+    findings: int
+    silent: int | None
+    seeds: int
+    seeds_broken: int
+    queries: int
+    resumed: int  # queries that an earlier run had made
+    queries_per_second: float | None
+    coverage: float | None
+    history: list[Moment]
+    blind: bool
+    bounds: Bounds
+    model: str
+    against: str | None
+    out: str | None
+    seconds: float
+    skipped: dict[str, str]
+    seed: int
+    _arrays: dict[str, np.ndarray] = field(repr=False)
+    _examples: list[Counterexample] = field(repr=False)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """As in `findings.npz`."""
+        return self._arrays

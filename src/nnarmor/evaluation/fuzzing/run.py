@@ -1,0 +1,105 @@
+"""A fuzzing run, and its saved state. All chance comes from the seed and the number of queries so far."""
+
+import time
+from dataclasses import fields
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from nnarmor.base.errors import InputError
+from nnarmor.base.progress import progress
+from nnarmor.evaluation.fuzzing.mutations import COLUMNS, Bounds
+from nnarmor.evaluation.fuzzing.oracle import Oracle
+from nnarmor.evaluation.fuzzing.search import ROUND, Search
+from nnarmor.formats.bundles import read_bundle, write_bundle
+from nnarmor.formats.stored import Stored
+
+_SAVE_SECONDS = 10.0
+
+
+class Identity(Stored):
+    KEY: ClassVar[str] = "nnarmor.fuzz"
+
+    model: str
+    against: str | None
+    data: str
+    bounds: Bounds
+    blind: bool
+    seed: int
+
+
+class Fuzzer:
+    """`findings` maps a seed and a wrong class to the query's number, its alarm and its changes."""
+
+    def __init__(self, oracle: Oracle, identity: Identity, path: Path | None, batch: int) -> None:
+        self._oracle, self._identity, self._path, self._batch = oracle, identity, path, min(ROUND, batch)
+        self._usable = np.flatnonzero(oracle.goals.any(1))
+        if not len(self._usable):
+            raise InputError("The model answers every seed wrongly: check the labels and the preprocessing.")
+        self.search = Search.begin(oracle.goals[self._usable], sum(oracle.widths))
+        self.findings: dict[tuple[int, int], list[float]] = {}
+        self.history: list[tuple[int, int, int]] = []  # queries, findings, covered neurons
+        if path and path.exists():
+            self._resume(path)
+
+    @property
+    def queries(self) -> int:
+        return int(self.search.asked.sum())
+
+    def _resume(self, path: Path) -> None:
+        with read_bundle(path, Identity, "fuzzing state", "delete it to start again") as (old, arrays):
+            if changed := [
+                name for name in Identity.model_fields if getattr(old, name) != getattr(self._identity, name)
+            ]:
+                raise InputError(
+                    f"{path.parent} holds a search that differs in its {', '.join(changed)}: repeat that search's "
+                    "command, or choose another folder."
+                )
+            self.search = Search(*(arrays[field.name] for field in fields(Search)))
+            self.findings = {
+                (int(seed), int(goal)): rest for seed, goal, *rest in arrays["findings"].tolist()
+            }
+            self.history = list(map(tuple, arrays["history"].tolist()))
+
+    def _save(self) -> None:
+        findings = np.array([[*key, *rest] for key, rest in self.findings.items()]).reshape(
+            -1, 4 + len(COLUMNS)
+        )
+        if self._path:
+            write_bundle(
+                self._path,
+                self._identity,
+                {**self.search.arrays(), "findings": findings, "history": np.array(self.history)},
+            )
+
+    def keep(self, seeds: np.ndarray, changes: np.ndarray, found: np.ndarray, alarms: np.ndarray) -> None:
+        """Of two inputs for one finding, one that raises no alarm is the one to keep."""
+        for i in np.flatnonzero(found >= 0):
+            old = self.findings.get(key := (int(seeds[i]), int(found[i])))
+            if old is None or (old[1] and not alarms[i]):
+                self.findings[key] = [old[0] if old else self.queries + int(i) + 1, alarms[i], *changes[i]]
+
+    def run(self, queries: int | None, seconds: float | None) -> None:
+        start = saved = time.monotonic()
+        size, total = self._oracle.subject.pixels.size or (1, 1), queries or round(seconds or 0) or 1
+        with progress("Fuzzing", total, logged=True) as advance:
+            shown = 0
+            while self.queries < (queries or np.inf) and time.monotonic() - start < (seconds or np.inf):
+                rng = np.random.default_rng([self._identity.seed, self.queries])
+                own, points = self.search.propose(
+                    min(self._batch, (queries or 2**62) - self.queries), self._identity.blind, rng
+                )
+                seeds, changes = self._usable[own], self._identity.bounds.changes(points, size)
+                judged = self._oracle(seeds, changes)
+                self.keep(seeds, changes, judged.found, judged.alarms)
+                self.search.learn(own, points, judged.margins, judged.active, judged.found)
+                if not self.history or self.queries > 1.01 * self.history[-1][0]:
+                    self.history.append((self.queries, len(self.findings), int(self.search.covered.sum())))
+                now = self.queries if queries else round(time.monotonic() - start)
+                advance(now - shown, f"{len(self.findings):,} findings")
+                shown = now
+                if time.monotonic() - saved > _SAVE_SECONDS:
+                    self._save()
+                    saved = time.monotonic()
+        self._save()

@@ -1,0 +1,109 @@
+"""A gate in front of a model that answers strangers' queries."""
+
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Unpack
+
+import numpy as np
+
+from nnarmor.base.errors import InputError
+from nnarmor.formats.images import Feed
+from nnarmor.formats.models import ModelLike
+from nnarmor.formats.preprocessing import ReadOptions
+from nnarmor.formats.sources import Data
+from nnarmor.runtime.deployed import open_deployed
+from nnarmor.runtime.subject import ALARM, FAULT, Subject
+from nnarmor.runtime.tasks.task import Outputs
+from nnarmor.sanitizers.repeats import CALIBRATION_IMAGES, GateLimits, Memory, Sketcher, calibrate
+
+_MOST_MEMORY = 1_000_000
+
+
+class Gate:
+    """It refuses a query on an alarm, on a fault, or on a near repeat of a recent query from any client.
+
+    The limits come from the model, where `harden` stored them, or else from `data`. `memory` is the number of
+    queries to remember; give 0 for video. Any number of threads may query one gate.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        data: Data | None = None,
+        *,
+        memory: int | None = None,
+        seed: int | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> None:
+        if memory is not None and not 0 <= memory <= _MOST_MEMORY:
+            raise InputError(
+                f"The gate's memory is {memory}: give a number of queries from 0 to {_MOST_MEMORY:,}."
+            )
+        self._subject = s = (
+            model if isinstance(model, Subject) else open_deployed(model, data, None, 1, **options)
+        )
+        self._sketcher, limits = Sketcher(s.pixels, seed), GateLimits.find(s.model)
+        if data is not None and memory != 0:
+            images = s.images(data, labelled=False)
+            batches = images.batches(images.spread(CALIBRATION_IMAGES), "Calibrating on")
+            limits = calibrate([sketch for batch in batches for sketch in self._sketcher(batch.x)], 0)
+        if limits is None and memory != 0:
+            raise InputError(
+                "The model has no limits for a gate: harden it, or give the gate data to calibrate on."
+            )
+        size = memory if memory is not None or limits is None else limits.memory
+        self._limits, self._memory = limits, Memory(size, self._sketcher.width) if size else None
+        self._size = size or 0
+        self._verdicts: dict[tuple[Hashable, bytes], bool] = {}
+        self._session, self._like = s.session(threads=1), s.noise(1)
+        self._counts, self._lock = (
+            Counter(dict.fromkeys(("answered", "alarm", "fault", "repeat"), 0)),
+            threading.Lock(),
+        )
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The queries that were `answered`, and those refused for an `alarm`, a `fault` or a `repeat`."""
+        with self._lock:
+            return dict(self._counts)
+
+    def _feed(self, x: np.ndarray | Mapping[str, np.ndarray]) -> Feed:
+        given = x if isinstance(x, Mapping) else {self._subject.image.name: x}
+        for name, like in self._like.items():
+            array = given.get(name)
+            if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (like.shape, like.dtype):
+                found = (
+                    f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
+                )
+                raise InputError(
+                    f"The query's {name} is {found}: give one image, as {like.dtype} {like.shape}."
+                )
+        return {name: np.array(given[name], order="C") for name in self._like}
+
+    def _repeats(self, feed: Feed, client: Hashable) -> bool:
+        """A client's exact retry gets the verdict of its first try, so retrying gains an attacker nothing."""
+        if self._memory is None or self._limits is None:
+            return False
+        key = hash(client), hashlib.sha256(b"".join(array.tobytes() for array in feed.values())).digest()
+        [sketch] = self._sketcher(feed[self._subject.image.name])
+        with self._lock:
+            if key not in self._verdicts:
+                distance, equal = self._memory.nearest(sketch)
+                self._memory.add(sketch)
+                self._verdicts[key] = distance < self._limits.distance or equal > self._limits.equal
+                if len(self._verdicts) > self._size:
+                    del self._verdicts[next(iter(self._verdicts))]
+            return self._verdicts[key]
+
+    def query(self, x: np.ndarray | Mapping[str, np.ndarray], client: Hashable = None) -> Outputs | None:
+        """The outputs by name for one image, as the model takes it; None if the query is refused."""
+        feed, outputs, reason = self._feed(x), None, "repeat"
+        if not self._repeats(feed, client):
+            outputs = self._session.run(feed)
+            raised = (why for why, name in (("fault", FAULT), ("alarm", ALARM)) if np.any(outputs.get(name)))
+            reason = next(raised, "answered")
+        with self._lock:
+            self._counts[reason] += 1
+        return outputs if reason == "answered" else None

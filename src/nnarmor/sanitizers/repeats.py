@@ -1,0 +1,91 @@
+"""Telling a near repeat of a recent query, as a query-based attack must send, from an honest new image.
+
+Both tests read a sample of the pixels at 8 bits. One is the distance. The other is the share of values that
+are equal, leaving out flat and saturated ones, which honest images have in common.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from nnarmor.base.errors import InputError
+from nnarmor.formats.preprocessing import Pixels
+from nnarmor.formats.stored import Stored
+
+MEMORY, CALIBRATION_IMAGES = 600, 2000
+_SAMPLED, _FEWEST_TELLING = 512, 64
+_REFUSED = 0.004  # the share of honest images that each test may refuse
+LEAST_IMAGES = 10
+
+
+class GateLimits(Stored):
+    KEY: ClassVar[str] = "nnarmor.gate"
+
+    distance: float  # root mean square, in pixel units; a query that is nearer is refused
+    equal: float  # one with a larger share of equal values is
+    memory: int  # the number of queries for which the two were calibrated
+
+
+@dataclass(frozen=True)
+class Sketch:
+    levels: np.ndarray  # uint8
+    telling: np.ndarray
+
+
+class Sketcher:
+    """With no seed the sampled places are secret, so that an attacker cannot change just those."""
+
+    def __init__(self, pixels: Pixels, seed: int | None) -> None:
+        size = pixels.image.channels * math.prod(pixels.size or ())
+        places = np.sort(np.random.default_rng(seed).choice(size, min(size, _SAMPLED), replace=False))
+        self._pixels, self._places, self.width = pixels, np.stack([places, places - 1]), len(places)
+
+    def __call__(self, x: np.ndarray) -> list[Sketch]:
+        values = self._pixels.from_input(x).reshape(len(x), -1)[:, self._places]
+        levels = np.rint(np.fmin(np.fmax(255 * values, 0), 255)).astype(np.uint8)
+        return [Sketch(own, (own != beside) & (own > 0) & (own < 255)) for own, beside in levels]
+
+
+class Memory:
+    """The last `size` sketches."""
+
+    def __init__(self, size: int, width: int) -> None:
+        self._levels, self._values = np.zeros((size, width), np.uint8), np.zeros((size, width), np.float32)
+        self._squares, self._count = np.zeros(size, np.float32), 0
+
+    def nearest(self, sketch: Sketch) -> tuple[float, float]:
+        """The least distance, and the largest share of equal values."""
+        if not (held := min(self._count, len(self._levels))):
+            return math.inf, 0.0
+        x = sketch.levels - np.float32(128)
+        square = (self._squares[:held] - 2 * np.einsum("ij,j->i", self._values[:held], x)).min() + x @ x
+        same = np.packbits((self._levels[:held] == sketch.levels) & sketch.telling, 1)
+        equal = np.bitwise_count(same).sum(1, np.uint16).max() / max(sketch.telling.sum(), _FEWEST_TELLING)
+        return math.sqrt(max(square, 0) / len(x)) / 255, float(equal)
+
+    def add(self, sketch: Sketch) -> None:
+        place, self._count = self._count % len(self._levels), self._count + 1
+        self._levels[place], self._values[place] = sketch.levels, sketch.levels - np.float32(128)
+        self._squares[place] = self._values[place] @ self._values[place]
+
+
+def calibrate(sketches: list[Sketch], seed: int) -> GateLimits:
+    """Each image meets a full memory of others, in random order."""
+    if len(sketches) < LEAST_IMAGES:
+        raise InputError(
+            f"The gate needs {LEAST_IMAGES} images to calibrate on, and 600 are better: give more."
+        )
+    order = [sketches[i] for i in np.random.default_rng(seed).permutation(len(sketches))]
+    size, found = min(MEMORY, len(order) - 1), []
+    memory = Memory(size, len(order[0].levels))
+    for sketch in order[-size:]:
+        memory.add(sketch)
+    for sketch in order:
+        found.append(memory.nearest(sketch))
+        memory.add(sketch)
+    (distances, shares), allowed = np.sort(found, 0).T, max(0, int(_REFUSED * (len(order) + 1)) - 1)
+    return GateLimits(
+        distance=max(0.98 * distances[allowed], 1e-3), equal=min(shares[-1 - allowed], 0.9), memory=size
+    )
