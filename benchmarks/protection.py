@@ -2,12 +2,13 @@
 
 cost      native models beside ONNX Runtime, and what the checks add
 quiet     false faults on clean, dark, bright and constant images
-protect   the whole command on Tiny YOLO-v3, for both targets
+protect   the whole command on Tiny YOLO-v3, for both targets, or those in TARGETS
 survey    the whole of `diagnostics` on it, and the paper's Table VI as we find it
 zeros     the paper's Table V
 runtimes  a hardened and protected file in TVM and OpenVINO (pip install apache-tvm openvino)
 """
 
+import os
 import sys
 
 import numpy as np
@@ -16,13 +17,14 @@ from common import CACHE, PHOTOS, YOLO, heading, model_path, row, test_images
 from defences import hardened
 
 import nnarmor
+from nnarmor.base.ranges import RANGES
 from nnarmor.faults.sites import corrupted
 from nnarmor.kernels.catalogue import PAPER
 from nnarmor.kernels.cuda import Shim
 from nnarmor.native.plan import Plan, candidates
 from nnarmor.protection.coverage import Coverage
 from nnarmor.protection.live import fit_checks, insert_live
-from nnarmor.protection.selection import RANGES, Option, cheapest
+from nnarmor.protection.selection import Option, cheapest
 from nnarmor.runtime.deployed import open_deployed
 from nnarmor.runtime.session import Session
 from nnarmor.runtime.subject import open_subject
@@ -91,7 +93,7 @@ def protect():
         "protect --coverage high",
         ["target", "met", "minutes", "time", "dangerous", "flagged", "lower bound", "all flips"],
     )
-    for target in ("native", "onnx"):
+    for target in os.environ.get("TARGETS", "native,onnx").split(","):
         p = nnarmor.protect(YOLO, PHOTOS, coverage="high", target=target)
         counts = p.campaign.sites["weights"].dangerous, f"{p.coverage.value:.2%}", f"{p.lower_bound:.2%}"
         row(

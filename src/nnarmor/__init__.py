@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nnarmor.api.attack import Attacked, attack
+    from nnarmor.api.build import Built, build
     from nnarmor.api.compile import Compiled, compile
     from nnarmor.api.convert import Converted, convert
     from nnarmor.api.demo import Demo, demo
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from nnarmor.api.evaluate import Evaluation, evaluate
     from nnarmor.api.fuzz import fuzz
     from nnarmor.api.harden import Hardened, harden
+    from nnarmor.api.init import Started, init
     from nnarmor.api.inject import inject
     from nnarmor.api.protect import protect
     from nnarmor.api.run import Run, run
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Attacked",
+    "Built",
     "Campaign",
     "Compiled",
     "Converted",
@@ -46,11 +49,13 @@ __all__ = [
     "NnarmorWarning",
     "Protected",
     "Run",
+    "Started",
     "Trained",
     "Verdict",
     "Verification",
     "Window",
     "attack",
+    "build",
     "compile",
     "convert",
     "demo",
@@ -58,6 +63,7 @@ __all__ = [
     "evaluate",
     "fuzz",
     "harden",
+    "init",
     "inject",
     "protect",
     "register_gradient",
@@ -67,6 +73,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.init": ("Started", "init"),
+    "api.build": ("Built", "build"),
     "sanitizers.window": ("Window",),
     "sanitizers.gate": ("Gate",),
     "evaluation.fuzzing.results": ("Fuzzed",),

@@ -13,7 +13,7 @@ from nnarmor.base.result import Result
 from nnarmor.formats.models import NATIVE_MANIFEST, ModelLike
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.native.plan import read_plan
-from nnarmor.protection.compiler import Compiler
+from nnarmor.protection.compiler import PLAN_FILE, Compiler
 from nnarmor.runtime.backend import Backend
 from nnarmor.runtime.subject import Subject, open_subject
 
@@ -75,6 +75,8 @@ def compile(
         compiler = Compiler(subject, prefix, cc)
         sources = compiler.build(folder, chosen)
         difference = None if compiler.cross else check_native(subject, compiler.load(folder, chosen))
+    if not chosen and Path(out, PLAN_FILE).exists():
+        warn(f"{Path(out, PLAN_FILE)} is left from an earlier build: this one has no protection.")
     protected = sum(bool(chosen and chosen.diagnostic(layer.name)) for layer in subject.layers)
     sizes = sources.weight_bytes, sources.arena_bytes
     pattern, seconds = chosen.pattern if chosen else None, time.monotonic() - start

@@ -1,5 +1,7 @@
 """`nnarmor demo`."""
 
+import importlib.util
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,43 +9,97 @@ import numpy as np
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from nnarmor.api.evaluate import evaluate
-from nnarmor.api.harden import Hardened, harden
-from nnarmor.base.files import PathLike, check_writable, replacing
+from nnarmor.api.build import Built, build
+from nnarmor.base.errors import warn
+from nnarmor.base.files import PathLike, filling
 from nnarmor.base.result import Result
 from nnarmor.evaluation.digits import load_digits, train_cnn, unknown_images
-from nnarmor.evaluation.summary import Evaluation
+from nnarmor.formats.bundles import write_arrays
 from nnarmor.formats.models import save_model
+from nnarmor.kernels import toolchain
+
+_PROJECT = """\
+model = "model.onnx"
+out = "."
+seed = {seed}
+
+[data]
+train = {{ path = "digits.npz", rows = [0, 1000] }}
+validation = {{ path = "digits.npz", rows = [1000, 1400] }}
+test = {{ path = "digits.npz", rows = [1400, 1797] }}
+
+[demands]
+accuracy = 0.9
+false_alarm = 0.08
+detected = {{ "photo patches" = 0.9 }}
+coverage = "medium"
+{certified}
+[harden]
+false_alarm = 0.02
+
+[inject]
+margin = 0.03
+samples = 16
+{native}
+[evaluate]
+camera = true
+anomalies = {{ {anomalies} }}
+{attack}"""
+_CERTIFIED = """\
+certified_accuracy = 0.6
+
+[train]
+property = "linf:0.05"
+epochs = 25
+
+[verify]
+domain = "box"
+"""
 
 
 @dataclass(frozen=True)
 class Demo(Result):
     report: str
+    project: str
     model: str
     hardened_model: str
     images: list[str]  # a digit and a patch of a photo, to try with `run`
-    hardened: Hardened
-    evaluation: Evaluation
+    skipped: list[str]  # stages
+    built: Built
 
 
 def demo(out: PathLike = "demo", *, seed: int = 0) -> Demo:
-    """Train a digit reader, harden it, evaluate it, and write the models and a report into a folder."""
-    folder, rng = Path(out), np.random.default_rng(seed)
-    report, plain, hard = (
-        check_writable(folder / "report.html"),
-        folder / "model.onnx",
-        folder / "hardened.onnx",
+    """Train a digit reader, write a project for it into a folder, and build that."""
+    rng, (x, y) = np.random.default_rng(seed), load_digits()
+    torch, compiler = importlib.util.find_spec("torch"), shutil.which(toolchain.compiler("cpu")[0])
+    if not torch:
+        warn("PyTorch is not installed, so the demo skips train, verify and the gradient attack.")
+    if not compiler:
+        warn("There is no C compiler, so the demo skips compile, and protects the ONNX file.")
+    order = rng.permutation(len(x))
+    x, y, unknown = x[order], y[order], unknown_images(x[order[1400:]], rng)
+    files = {title: f"{title.replace(' ', '_')}.npz" for title in unknown}
+    with filling(out, "demo.toml") as folder, threadpool_limits(1):  # the matrices are too small to share
+        save_model(train_cnn(x[:1000], y[:1000], rng), folder / "model.onnx")
+        write_arrays(folder / "digits.npz", {"x": x, "y": y})
+        for title, strange in unknown.items():
+            write_arrays(folder / files[title], {"x": strange})
+        for name, picture in (("digit.png", x[-1]), ("photo.png", unknown["photo patches"][0])):
+            Image.fromarray(picture).save(folder / name)
+        text = _PROJECT.format(
+            seed=seed,
+            certified=_CERTIFIED * bool(torch),
+            native="\n[compile]\n" * bool(compiler),
+            anomalies=", ".join(f'"{title}" = "{file}"' for title, file in files.items()),
+            attack='attack = ["pgd:0.3"]\n' * bool(torch),
+        )
+        (folder / "demo.toml").write_text(text)
+    built, skipped = (
+        build(Path(out, "demo.toml")),
+        ["train", "verify"] * (not torch) + ["compile"] * (not compiler),
     )
-    x, y = load_digits()
-    train, validation, test = np.split(rng.permutation(len(x)), [1000, 1400])
-    with threadpool_limits(1):  # the matrices are too small to share
-        save_model(train_cnn(x[train], y[train], rng), plain)
-    hardened = harden(plain, (x[train], y[train]), validation=x[validation], false_alarm=0.02, seed=seed)
-    hardened.save(hard)
-    unknown = unknown_images(x[test], rng)
-    evaluation = evaluate(hard, (x[test], y[test]), anomalies=unknown, camera=True, report=report, seed=seed)
-    pictures = {folder / "digit.png": x[test[0]], folder / "photo.png": unknown["photo patches"][0]}
-    for path, picture in pictures.items():
-        with replacing(path) as temporary:
-            Image.fromarray(picture).save(temporary)
-    return Demo(str(report), str(plain), str(hard), list(map(str, pictures)), hardened, evaluation)
+    report, project, model, hardened, *images = (
+        str(Path(out, name))
+        for name in ("report.html", "demo.toml", "model.onnx", "hardened.onnx", "digit.png", "photo.png")
+    )
+    return Demo(report, project, model, hardened, images, skipped, built)

@@ -95,7 +95,7 @@ def diagnostics(
         found.layers, title, found.operands, found.timed_on, found.injected_on, faults, seconds, seed, found
     )
     if report is not None:
-        from nnarmor.report.page import write_report
+        from nnarmor.report.sections import write_report
 
         write_report(report, title or found.layers[0].name, diagnostics=result)
     return result

@@ -170,7 +170,7 @@ def evaluate(
         seed=seed,
     )
     if report is not None:
-        from nnarmor.report.page import write_report
+        from nnarmor.report.sections import write_report
 
         write_report(report, result.model, evaluation=result)
     return result

@@ -168,7 +168,7 @@ def fuzz(
         _examples=_examples(oracle, images, seeds, found),
     )
     if report is not None:
-        from nnarmor.report.page import write_report
+        from nnarmor.report.sections import write_report
 
         write_report(report, result.model, fuzzing=result)
     return result

@@ -177,7 +177,7 @@ def inject(
         _example=example,
     )
     if report is not None:
-        from nnarmor.report.page import write_report
+        from nnarmor.report.sections import write_report
 
         write_report(report, result.model, campaign=result)
     return result

@@ -21,6 +21,7 @@ from nnarmor.native.plan import NONE, candidates
 from nnarmor.protection.artefacts import Artefact, InOnnx, Native, OnCuda
 from nnarmor.protection.compiler import PLAN_FILE, Compiler
 from nnarmor.protection.demand import Demand, check_demand
+from nnarmor.protection.fmeda import protection_fmeda
 from nnarmor.protection.live import strip_live
 from nnarmor.protection.planner import Built, frontier, plan_and_build
 from nnarmor.protection.proving import Proof, prove, short_campaign
@@ -223,9 +224,10 @@ def protect(
     if plan is not None:
         write_text(plan, plan_text)
     if fmeda is not None:
-        result.write_fmeda(fmeda)
+        chosen = {layer.name: layer.diagnostic for layer in result.layers}
+        write_text(fmeda, protection_fmeda(proof.tallies, chosen, result.leaves_out))
     if report is not None:
-        from nnarmor.report.page import write_report
+        from nnarmor.report.sections import write_report
 
         write_report(report, result.model, protection=result)
     return result

@@ -79,7 +79,7 @@ def verify(
             subject, images, wanted, chosen, samples, report is not None, model_name(model), seed
         )
     if report is not None:
-        from nnarmor.report.page import write_report
+        from nnarmor.report.sections import write_report
 
         write_report(report, verification.model, verification=verification)
     return verification

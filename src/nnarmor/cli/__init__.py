@@ -10,6 +10,7 @@ import typer
 from nnarmor.base.errors import InputError, one_line
 from nnarmor.cli import (
     attack,
+    build,
     compile,
     convert,
     demo,
@@ -17,6 +18,7 @@ from nnarmor.cli import (
     evaluate,
     fuzz,
     harden,
+    init,
     inject,
     protect,
     run,
@@ -28,6 +30,8 @@ from nnarmor.cli.common import say
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
     demo.demo,
+    init.init,
+    build.build,
     harden.harden,
     run.run,
     evaluate.evaluate,

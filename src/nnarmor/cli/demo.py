@@ -6,9 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from nnarmor.cli import common
+from nnarmor.cli.build import print_built
 from nnarmor.cli.common import Json, Seed, say
-from nnarmor.cli.evaluate import print_evaluation
-from nnarmor.cli.harden import print_hardened
 
 
 def demo(
@@ -16,7 +15,7 @@ def demo(
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
-    """Train, harden and evaluate a small digit reader, with no download."""
+    """Run every stage on a small digit reader, with no download."""
     from nnarmor.api.demo import demo
 
     with common.shown_warnings() as seen:
@@ -24,8 +23,6 @@ def demo(
     if json:
         common.print_json(result.to_dict(), seen)
         return
-    print_hardened(result.hardened)
-    say()
-    print_evaluation(result.evaluation, camera=False)
+    print_built(result.built)
     say()
     say(f"Open {result.report}, or try: nnarmor run {result.hardened_model} {' '.join(result.images)}")

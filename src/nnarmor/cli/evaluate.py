@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from nnarmor.evaluation.summary import Evaluation
 
 
-def print_evaluation(e: "Evaluation", camera: bool = True) -> None:
-    sets = [e.clean, *(one for one in e.sets if camera or not one.fault)]
+def print_evaluation(e: "Evaluation") -> None:
+    sets = [e.clean, *e.sets]
     columns = {
         "set": [one.name for one in sets],
         "images": [f"{one.images:,}" for one in sets],

@@ -100,10 +100,7 @@ class MemoryArray:
         return (self._array[rows] for rows in groups)
 
 
-Array = StoredArray | MemoryArray
-
-
-def open_arrays(path: Path) -> dict[str, Array]:
+def open_arrays(path: Path) -> "dict[str, Array]":
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return {"x": StoredArray(path)}
@@ -113,3 +110,24 @@ def open_arrays(path: Path) -> dict[str, Array]:
     except _DAMAGE as error:
         raise InputError(f"{path} is truncated or is not an .npz file: copy or save it again.") from error
     return {name.removesuffix(".npy"): StoredArray(path, name) for name in members}
+
+
+class ArrayPart:
+    """The rows from `start` to `stop` of another array."""
+
+    def __init__(self, array: "Array", start: int, stop: int) -> None:
+        self._array, self._start, self.dtype, self.shape = (
+            array,
+            start,
+            array.dtype,
+            (stop - start, *array.shape[1:]),
+        )
+
+    def take(self, groups: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return self._array.take(rows + self._start for rows in groups)
+
+    def whole(self) -> np.ndarray:
+        return self._array.whole()[self._start : self._start + self.shape[0]]
+
+
+Array = StoredArray | MemoryArray | ArrayPart

@@ -223,7 +223,7 @@ def _read_weights(path: Path, config: Path, needed: int) -> np.ndarray:
     return np.fromfile(path, "<f4", offset=header)
 
 
-def _beside(path: Path, suffix: str) -> Path:
+def beside(path: Path, suffix: str) -> Path:
     twins = (p for p in path.parent.iterdir() if re.fullmatch(re.escape(path.stem + suffix), p.name, re.I))
     return min(twins, default=path.with_suffix(suffix))
 
@@ -231,8 +231,8 @@ def _beside(path: Path, suffix: str) -> Path:
 def read_darknet(path: Path, weights: PathLike | None) -> ir.Model:
     """`path` is either file of the pair."""
     if path.suffix.lower() == ".weights":
-        path, weights = _beside(path, ".cfg"), weights or path
-    stored = Path(weights or _beside(path, ".weights"))
+        path, weights = beside(path, ".cfg"), weights or path
+    stored = Path(weights or beside(path, ".weights"))
     if missing := [file for file in (path, stored) if not file.is_file()]:
         raise InputError(f"{missing[0]} does not exist: give the .cfg, and name its weights with --weights.")
     net, *layers = read_sections(path)

@@ -128,6 +128,22 @@ def _load_weights(model: ir.Model) -> None:
                     node.attributes[name] = ir.AttrTensor(name, loaded(attr.value))
 
 
+def companions(path: Path) -> list[Path]:
+    """The other files that a model is read from."""
+    if path.suffix.lower() in darknet.SUFFIXES:
+        return [
+            twin
+            for suffix in darknet.SUFFIXES
+            if (twin := darknet.beside(path, suffix)).exists() and twin != path
+        ]
+    if not path.is_file() or exports.is_keras_file(path) or exports.is_pt2_file(path):
+        return []
+    tensors = _tensors(ir.load(path, format="protobuf"))
+    return sorted(
+        {path.parent / tensor.location for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+    )
+
+
 def model_name(source: ModelLike) -> str:
     return Path(source).name if isinstance(source, str | os.PathLike) else "model"
 

@@ -14,11 +14,21 @@ from PIL import Image
 from nnarmor.base.errors import InputError, some, warn
 from nnarmor.base.files import PathLike, existing, refuse_placeholder
 from nnarmor.formats import pictures
-from nnarmor.formats.arrays import Array, MemoryArray, open_arrays
+from nnarmor.formats.arrays import Array, ArrayPart, MemoryArray, open_arrays
 from nnarmor.formats.image_input import ImageInput
 from nnarmor.formats.tables import read_image_list
 
-Data = PathLike | np.ndarray | Image.Image | Sequence[Any] | Mapping[str, Any]
+
+@dataclass(frozen=True)
+class Rows:
+    """A part of the images in a file or a folder."""
+
+    path: Path
+    start: int
+    stop: int
+
+
+Data = PathLike | Rows | np.ndarray | Image.Image | Sequence[Any] | Mapping[str, Any]
 
 # Which part of a file with several splits serves which purpose.
 Part = Literal["train", "val", "test"]
@@ -196,7 +206,29 @@ def split_inputs(data: Data) -> list[Data]:
     return [source for together, items in runs for source in ([items] if together else items)]
 
 
+def _some_rows(source: Source, start: int, stop: int) -> Source:
+    if stop > len(source):
+        raise InputError(
+            f"{source.name} has {len(source):,} images, and rows up to {stop:,} are asked for: give fewer."
+        )
+    name = f"{source.name}[{start}:{stop}]"
+    if isinstance(source, PictureSource):
+        return PictureSource(
+            name, source.items[start:stop], source.labels and source.labels[start:stop], source.folders
+        )
+
+    def cut(array: Array) -> Array:
+        return ArrayPart(array, start, stop) if array.shape[:1] == (len(source),) else array
+
+    labels = None if source.stored_labels is None else cut(source.stored_labels)
+    return ArraySource(
+        name, cut(source.images), labels, {key: cut(array) for key, array in source.others.items()}
+    )
+
+
 def open_source(data: Data, image: ImageInput, part: Part | None = None) -> Source:
+    if isinstance(data, Rows):
+        return _some_rows(open_source(data.path, image, part), data.start, data.stop)
     if isinstance(data, str | os.PathLike):
         return _path(existing(data, "image source"), image, part)
     if isinstance(data, Image.Image):

@@ -1,5 +1,6 @@
 """TOML, as text editors save it."""
 
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -20,3 +21,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         if "\\" in text and ("escape" in str(error).lower() or "hex" in str(error).lower()):
             fix = "write paths with / or in 'single quotes'"
         raise InputError(f"{path} is not valid TOML ({one_line(error, 120)}): {fix}.") from error
+
+
+def quoted(value: object) -> str:
+    """A string or a number as TOML."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

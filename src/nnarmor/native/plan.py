@@ -1,6 +1,5 @@
 """A plan: the pattern, and each layer's diagnostic. Its file is TOML that a person can edit."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -9,7 +8,7 @@ from pydantic import ConfigDict
 from nnarmor.base.errors import InputError, choice, nearest, some
 from nnarmor.base.files import PathLike, existing
 from nnarmor.formats.stored import Stored
-from nnarmor.formats.toml import read_toml
+from nnarmor.formats.toml import quoted, read_toml
 from nnarmor.kernels.catalogue import DIAGNOSTICS, LIVE
 
 PATTERNS = ("live", "periodic", "redundant")
@@ -49,9 +48,6 @@ class Plan(Stored):
             )
 
     def toml(self, notes: Mapping[str, str] | None = None) -> str:
-        def quoted(value: object) -> str:
-            return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
         head = {"version": self.VERSION, **self.model_dump(exclude={"layers"}, exclude_none=True)}
         lines = ["# A protection plan, for nnarmor compile --plan. An edited plan has not been measured."]
         lines += [*(f"{key} = {quoted(value)}" for key, value in head.items()), "", "[layers]"]

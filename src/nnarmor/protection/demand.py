@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nnarmor.base.errors import InputError, choice, some
+from nnarmor.base.ranges import RANGES
 from nnarmor.kernels.cuda import DEVICES
 from nnarmor.native.plan import PATTERNS
 from nnarmor.protection.proving import Proof, dangerous_needed
-from nnarmor.protection.selection import RANGES, Option, range_for, range_of
+from nnarmor.protection.selection import Option, range_for, range_of
 
 
 @dataclass(frozen=True)

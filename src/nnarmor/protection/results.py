@@ -1,14 +1,11 @@
 """What `protect` returns."""
 
-import csv
-import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nnarmor.base.files import PathLike, write_text
+from nnarmor.base.files import PathLike
 from nnarmor.base.rates import Estimate
 from nnarmor.base.result import Result
-from nnarmor.base.text import cell
 from nnarmor.protection.proving import Proof
 from nnarmor.runtime.timing import Cost
 
@@ -91,40 +88,3 @@ class Protected(Result):
     def save(self, path: PathLike) -> None:
         """Write the protected ONNX file, or a copy of the native folder."""
         self._save(path)
-
-    def write_fmeda(self, path: PathLike) -> None:
-        """Safe, detected and undetected dangerous faults for each layer and site, as CSV."""
-        text, chosen = io.StringIO(), {layer.name: layer.diagnostic for layer in self.layers}
-        rows = csv.writer(text)
-        rows.writerow(
-            [
-                "layer",
-                "site",
-                "diagnostic",
-                "bits",
-                "faults",
-                "safe",
-                "dangerous_detected",
-                "dangerous_undetected",
-                "note",
-            ]
-        )
-        for t in self.campaign.tallies:
-            note = "" if t.site == "weights" else "simulated"
-            rows.writerow(
-                [
-                    cell(t.layer),
-                    t.site,
-                    chosen.get(t.layer) or "none",
-                    t.sites,
-                    t.faults,
-                    t.safe,
-                    t.detected,
-                    t.undetected,
-                    note,
-                ]
-            )
-        rows.writerows(
-            ["", cell(what), "none", "", "", "", "", "", "no protection"] for what in self.leaves_out
-        )
-        write_text(path, text.getvalue())

@@ -7,9 +7,8 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from nnarmor.base.errors import InputError, choice
+from nnarmor.base.ranges import RANGES
 from nnarmor.native.plan import NONE
-
-RANGES = {"none": 0.0, "low": 0.6, "medium": 0.9, "high": 0.99}  # IEC 61508
 
 
 @dataclass(frozen=True)

@@ -36,11 +36,10 @@ NK_STEP unsigned nk_crc_bits(unsigned state, unsigned data, int bits) {
     return state;
 }
 
-/* As the paper's authors have it: both sums wrap at 16 bits, and are reduced modulo 255 after each word. */
+/* Two sums that wrap at 16 bits: of the word's halves, and of that sum's values. */
 NK_STEP unsigned nk_fletcher(unsigned state, unsigned word) {
-    unsigned low = (state + word) & 0xffffu, first = (low + (word >> 16)) & 0xffffu;
-    unsigned second = ((state >> 16) + low + first) & 0xffffu;
-    return first % 255u | second % 255u << 16;
+    unsigned low = state + word, first = low + (word >> 16);
+    return (first & 0xffffu) | ((state >> 16) + low + first) << 16;
 }
 
 NK_STEP unsigned nk_fold(int checksum, unsigned state, unsigned word) {

@@ -19,10 +19,16 @@ struct Thread {
     int row, column; /* of the tile's corner in C */
 };
 
+/* The paper's authors reduce both of Fletcher's sums modulo 255 after each word, and their table shows it. */
+static __device__ __forceinline__ unsigned folded(int checksum, unsigned state, float value) {
+    state = nk_fold(checksum, state, __float_as_uint(value));
+    return checksum == NK_FLETCHER ? (state & 0xffffu) % 255u | (state >> 16) % 255u << 16 : state;
+}
+
 static __device__ __forceinline__ void fold(int checksum, Thread &t, float a, float b, float sum) {
-    t.activations = nk_fold(checksum, t.activations, __float_as_uint(a));
-    t.weights = nk_fold(checksum, t.weights, __float_as_uint(b));
-    t.results = nk_fold(checksum, t.results, __float_as_uint(sum));
+    t.activations = folded(checksum, t.activations, a);
+    t.weights = folded(checksum, t.weights, b);
+    t.results = folded(checksum, t.results, sum);
     NK_OPAQUE(t.activations); /* or the compiler would cancel the folds that it can */
     NK_OPAQUE(t.weights);
 }

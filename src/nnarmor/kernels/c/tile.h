@@ -34,7 +34,7 @@ INLINE void fold_lanes(int checksum, running *s, vf value) {
     }
     if (checksum == NK_FLETCHER) { /* nk_fletcher, on both halves of the state at once */
         vh halves = (vh)s->lanes + (vh)word;
-        s->lanes = (vu)((halves + (vh)(word >> 16) + (vh)((vu)halves << 17)) % 255);
+        s->lanes = (vu)(halves + (vh)(word >> 16) + (vh)((vu)halves << 17));
     } else {
         s->lanes = checksum == NK_XOR ? s->lanes ^ word : checksum == NK_TWOS ? -sum : ~(sum - (vu)(sum < word));
     }

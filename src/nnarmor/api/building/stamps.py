@@ -1,0 +1,89 @@
+"""What a stage was run on and what it gave, so that it need not run again."""
+
+import contextlib
+import hashlib
+import json
+import os
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, ClassVar
+
+from nnarmor.base.errors import InputError
+from nnarmor.base.files import write_text
+from nnarmor.formats.stored import Stored
+from nnarmor.formats.tables import read_image_list
+
+
+class Stamp(Stored):
+    KEY: ClassVar[str] = "nnarmor.stage"
+
+    key: str
+    files: dict[str, str]  # the hashes of what it wrote, and of inputs that came to light as it ran
+    result: dict[str, Any]
+    section: str  # of the report
+    warnings: list[str]
+    seconds: float
+    machine: dict[str, str]
+
+
+def machine() -> dict[str, str]:
+    found = {"Python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    for name in ("nnarmor", "onnxruntime", "onnx", "numpy", "torch"):
+        with contextlib.suppress(PackageNotFoundError):
+            found[name] = version(name)
+    processor = platform.processor()
+    with contextlib.suppress(OSError, IndexError):
+        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t: ")
+    return {**found, "processor": f"{processor or platform.machine()}, {os.cpu_count()} cores"}
+
+
+class Hashes:
+    """SHA-256 of files and folders. A file is read again only once its size or its times have changed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._used = path, dict[str, list[Any]]()
+        try:
+            self._known = dict(json.loads(path.read_text()))
+        except (OSError, ValueError, TypeError):
+            self._known = {}
+
+    def _file(self, path: Path) -> str:
+        if not path.is_file():
+            return "missing"
+        status = path.stat()
+        mark = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        if self._known.get(str(path), [None])[0] != mark:
+            with path.open("rb") as file:
+                self._known[str(path)] = [mark, hashlib.file_digest(file, "sha256").hexdigest()]
+        self._used[str(path)] = self._known[str(path)]
+        return self._used[str(path)][1]
+
+    def __call__(self, path: Path, listing: bool = False) -> str:
+        """A folder's hash covers its files' names too, and a `listing`'s the images that it names."""
+        if path.is_dir():
+            walked = (
+                Path(root, name) for root, _, names in os.walk(path, followlinks=True) for name in names
+            )
+            files = sorted(file for file in walked if not file.name.startswith("."))
+            return digest([(file.relative_to(path).as_posix(), self._file(file)) for file in files])
+        if listing and path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            return digest([self._file(path), *(self._file(Path(name)) for name in read_image_list(path)[0])])
+        return self._file(path)
+
+    def save(self) -> None:
+        write_text(self._path, json.dumps(self._used))
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def current_stamp(path: Path, key: str, out: Path, hashes: Hashes) -> Stamp | None:
+    """The stamp in this file, if it is for this key and its files are as it left them."""
+    try:
+        stamp = Stamp.loads(path.read_text())
+    except (OSError, UnicodeError, InputError):
+        return None
+    fresh = stamp.key == key and all(hashes(out / name) == old for name, old in stamp.files.items())
+    return stamp if fresh else None

@@ -1,0 +1,109 @@
+"""`nnarmor init`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnarmor.base.errors import InputError
+from nnarmor.base.files import PathLike, check_writable, write_text
+from nnarmor.base.result import Result
+from nnarmor.formats.image_input import find_image_input
+from nnarmor.formats.models import load_model
+from nnarmor.formats.toml import quoted
+from nnarmor.runtime.subject import Subject
+
+_TEXT = """\
+# nnarmor build runs a stage if its [heading] is here, or if a demand needs it. A stage's keys are the
+# flags of the command of the same name. Paths start from this file's folder.
+version = 1
+model = {model}  # task: {task}; input: {shape}
+out = "build"
+seed = 0
+
+[data]
+# Each is a folder, an .npz or a CSV; or a part of one, like {{ path = "all.npz", rows = [0, 2000] }}.
+train = {train}
+# validation = "validation/"  # like deployment, and unseen in training; it sets the alarm's threshold
+test = {test}  # used for nothing but the report
+
+[preprocessing]
+# pixel_range = [0, 255]  # what the model takes for black and white; the default is [0, 1]
+# mean = [0.485, 0.456, 0.406]
+# std = [0.229, 0.224, 0.225]
+# resize = "letterbox"
+{size}# classes = "classes.txt"
+
+[demands]
+# If one is not met, the exit status is 1. A rate is judged on the cautious end of its 95% interval.
+false_alarm = 0.05
+coverage = "medium"  # of hardware faults: low, medium or high
+# time = 1.25  # over the plain model
+# detected = {{ "black-frame:5" = 0.9 }}
+{accuracy}
+# [quantise]  # to int8; such a model cannot be proved, and is protected only with [compile]
+
+[harden]
+false_alarm = 0.02
+
+# [inject]  # where a flipped bit matters
+# margin = 0.02
+
+[protect]
+pattern = "live"
+
+# [compile]  # ship C source, libraries and an executable in place of an ONNX file
+# cc = "aarch64-linux-gnu-gcc"
+
+[evaluate]
+camera = true
+# anomalies = {{ other = "other_images/" }}
+"""
+_CLASSIFIER = """\
+# accuracy = 0.9
+# certified_accuracy = 0.8
+
+# [train]  # certified training; it and [verify] need PyTorch
+# property = "linf:2/255"
+
+# [verify]
+# property = "linf:2/255"
+# samples = 1000
+"""
+
+
+@dataclass(frozen=True)
+class Started(Result):
+    out: str
+    task: str
+
+
+def init(
+    model: PathLike,
+    out: PathLike = "nnarmor.toml",
+    *,
+    data: PathLike | None = None,
+    test: PathLike | None = None,
+) -> Started:
+    """Write a commented project file to start from."""
+    if (path := check_writable(out)).exists():
+        raise InputError(f"{path} exists, and would be lost: choose another name with -o.")
+    loaded = load_model(model)
+    free = find_image_input(loaded.graph).size is None
+    subject = Subject(loaded, data, size=(224, 224) if free and data is None else None)
+
+    def relative(given: PathLike | None, otherwise: str) -> str:
+        return quoted(
+            otherwise if given is None else Path(os.path.relpath(given, path.resolve().parent)).as_posix()
+        )
+
+    text = _TEXT.format(
+        model=relative(model, ""),
+        task=subject.task.name,
+        shape="×".join(str(side or "any") for side in subject.image.shape),
+        train=relative(data, "train/"),
+        test=relative(test, "test/"),
+        size=f"size = {list(subject.pixels.size or ())}\n" * free,
+        accuracy=_CLASSIFIER * bool(subject.classifier),
+    )
+    write_text(path, text)
+    return Started(str(path), subject.task.name)
