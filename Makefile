@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheel ready
 
 demo: $(VENV)/.core
 	$(BIN)/nnarmor demo -o demo
 
-test: $(VENV)/.dev $(VENV)/.tensorflow
-	NNARMOR_TENSORFLOW=$(abspath $(VENV))/tensorflow/bin/python $(BIN)/pytest -q -n 2
+test: ready
+	NNARMOR_TENSORFLOW=$(abspath $(VENV))/tensorflow/bin/python $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -16,18 +16,27 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/.core: pyproject.toml
+# Builds the wheel, and uses it as a newcomer would: in a clean environment, outside the checkout.
+wheel: $(VENV)/.dev
+	rm -rf build dist
+	$(BIN)/pip wheel -q --no-deps -w dist .
+	tests/installed.sh $(PYTHON) dist/*.whl
+
+ready: $(VENV)/.dev $(VENV)/.tensorflow
+
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.core
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[all,dev]"
-	touch $@
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q torch==2.13.0 -e ".[all,dev]"
+	touch $@ $(VENV)/.core
 
 # TensorFlow gets an environment of its own, as the manual advises.
-$(VENV)/.tensorflow: $(VENV)/.core
+$(VENV)/.tensorflow: | $(BIN)/pip
 	$(PYTHON) -m venv $(VENV)/tensorflow
 	$(VENV)/tensorflow/bin/pip install -q --no-compile tensorflow-cpu tf2onnx
 	touch $@

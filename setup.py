@@ -1,6 +1,7 @@
 """Builds the kernels' libraries into the wheel. Without a compiler they are built on first use instead."""
 
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 toolchain = runpy.run_path("src/nnarmor/kernels/toolchain.py")
+IN_PLACE = Path("src/nnarmor/kernels/lib")
 
 
 class Native(Distribution):
@@ -19,19 +21,22 @@ class Native(Distribution):
 
 class BuildKernels(build_ext):
     def run(self) -> None:
-        folder = Path("src" if self.editable_mode else self.build_lib, "nnarmor/kernels/lib")
+        folder = IN_PLACE if self.editable_mode else Path(self.build_lib, "nnarmor/kernels/lib")
         wanted = {folder / toolchain["library_name"](variant): variant for variant in toolchain["IN_WHEEL"]}
         for stale in set(folder.glob("*.so")) - wanted.keys():
             stale.unlink()
         for path, variant in wanted.items():
             try:
+                if (
+                    built := IN_PLACE / path.name
+                ).exists() and not path.exists():  # its name is its sources' hash
+                    folder.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(built, path)
                 if not path.exists():
                     toolchain["build"](variant, folder)
             except (OSError, subprocess.CalledProcessError) as error:
-                print(
-                    f"The {variant} kernels were not built: {getattr(error, 'stderr', error)}",
-                    file=sys.stderr,
-                )
+                cause = getattr(error, "stderr", error)
+                print(f"The {variant} kernels were not built: {cause}", file=sys.stderr)
 
 
 class AnyPython(bdist_wheel):

@@ -136,7 +136,8 @@ def test_nothing_is_lost(refused, small, tmp_path):
 
 
 WITHOUT_TORCH = """
-import sys
+import os, sys
+os.environ["CC"] = "no-such-compiler"
 class Block:
     def find_spec(self, name, *rest):
         if name == "torch":
@@ -147,13 +148,14 @@ sys.exit(main())
 """
 
 
-def test_demo_needs_no_pytorch(tmp_path):
+def test_demo_needs_no_pytorch_and_no_compiler(tmp_path):
     def call(*arguments):
         return subprocess.run(
             [sys.executable, "-c", WITHOUT_TORCH, *arguments], cwd=tmp_path, capture_output=True, text=True
         )
 
-    assert call("demo", "-o", "out").returncode == 0
+    demo = call("demo", "-o", "out")
+    assert demo.returncode == 0 and "skips train" in demo.stderr and "skips compile" in demo.stderr
     page = Path(tmp_path, "out", "report.html").read_text()
     assert all(part in page for part in ("Histogram of scores", "ROC curves", "Alarmed", "No alarm"))
     x, y = load_digits()

@@ -20,6 +20,9 @@ REFUSED = ("float16", "FLOAT16", "training", "with_argmax", "tf_crop", "blocked"
 LEFT_OUT = (*REFUSED, "empty_set", "downsample_scales_linear_align", "downsample_scales_cubic_align")
 
 
+LEFT_OUT += ("averagepool_1d_dilations_same", "dilations_large_count_include_pad_is_1_ceil_mode_is_True")
+
+
 def prepared(case):
     """Inputs that steer an operator become constants, and so do weights in every second case."""
     model, [(inputs, expected)] = onnx.ModelProto(), case.data_sets

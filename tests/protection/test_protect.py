@@ -68,7 +68,7 @@ def test_a_model_of_any_size_is_checked_at_any_size(tmp_path):
         nets.planes(nets.images(3, side=31)),
     )
     assert not nets.run(after, x)["nnarmor_fault"].any()
-    assert nets.run(nets.with_weight(after, SimpleNamespace(tensor="w0", index=3, bit=31)), x)[
+    assert nets.run(nets.with_weight(after, SimpleNamespace(tensor="w1", index=3, bit=31)), x)[
         "nnarmor_fault"
     ].all()
 

@@ -68,10 +68,17 @@ class Demo(Result):
     built: Built
 
 
+def _has_torch() -> bool:
+    try:
+        return importlib.util.find_spec("torch") is not None
+    except ImportError:
+        return False
+
+
 def demo(out: PathLike = "demo", *, seed: int = 0) -> Demo:
     """Train a digit reader, write a project for it into a folder, and build that."""
     rng, (x, y) = np.random.default_rng(seed), load_digits()
-    torch, compiler = importlib.util.find_spec("torch"), shutil.which(toolchain.compiler("cpu")[0])
+    torch, compiler = _has_torch(), shutil.which(toolchain.compiler("cpu")[0])
     if not torch:
         warn("PyTorch is not installed, so the demo skips train, verify and the gradient attack.")
     if not compiler:

@@ -115,6 +115,9 @@ def open_arrays(path: Path) -> "dict[str, Array]":
 class ArrayPart:
     """The rows from `start` to `stop` of another array."""
 
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
     def __init__(self, array: "Array", start: int, stop: int) -> None:
         self._array, self._start, self.dtype, self.shape = (
             array,
