@@ -99,7 +99,7 @@ def speed(to_margin=False):
     inference = np.median([seconds_of(lambda: session.run(feed)) for _ in range(20)])
     peer, ours = (
         pytorchfi_seconds(subject, feed),
-        nnarmor.inject(YOLO, DOG, **{} if to_margin else {"faults": 384}),
+        nnarmor.inject(YOLO, DOG, **{} if to_margin else {"faults": 256}),
     )
     peer, each = (peer + pytorchfi_seconds(subject, feed)) / 2, ours.seconds / ours.faults
     print(
@@ -121,7 +121,7 @@ def margin():
 
 
 def workers():
-    one, two = (nnarmor.inject(YOLO, DOG, faults=640, workers=count).seconds for count in (1, 2))
+    one, two = (nnarmor.inject(YOLO, DOG, faults=512, workers=count).seconds for count in (1, 2))
     print(f"one worker {one:.0f} s, two {two:.0f} s: {one / two:.2f} times")
 
 
@@ -140,7 +140,7 @@ def memory():
 def table():
     photos = [PHOTOS / f"{name}.jpg" for name in ("dog", "horses", "kite", "person", "road1")]
     heading("Five photos, %", ["layer", "faults", "failures", "false negatives", "false positives"])
-    for one in nnarmor.inject(YOLO, photos, margin=0.04).layers:
+    for one in nnarmor.inject(YOLO, photos, margin=0.05).layers:
         rates = one.failure, one.false_negatives, one.false_positives
         row(one.name, one.faults, *(f"{100 * r.value:.1f} ± {100 * (r.high - r.value):.1f}" for r in rates))
 

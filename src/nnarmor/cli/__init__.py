@@ -65,6 +65,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 a demand was not met, 2 bad input."""
+    # PyTorch's threads spin while they wait, which is a hundred times slower when the cores are shared.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     try:
         return app(arguments, prog_name="nnarmor", standalone_mode=False) or 0
     except InputError as error:

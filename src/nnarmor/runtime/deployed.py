@@ -1,6 +1,5 @@
 """A subject that runs on something other than ONNX Runtime: a native folder, or the CUDA kernel."""
 
-import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ from nnarmor.native.manifest import Manifest, read_manifest
 from nnarmor.runtime.backend import Backend, Library
 from nnarmor.runtime.freeze import freeze
 from nnarmor.runtime.offload import Offloaded
-from nnarmor.runtime.session import Session
+from nnarmor.runtime.session import Session, cores
 from nnarmor.runtime.subject import FAULT, Subject, open_model
 
 TEST_FILE = "test.npz"
@@ -97,7 +96,7 @@ def open_deployed(
             f"{model} was built for --device {manifest.device}: drop the flag, or build it again."
         )
     if manifest and manifest.device == "cpu":
-        subject.backend = Library(folder, manifest, threads or min(4, os.cpu_count() or 1))
+        subject.backend = Library(folder, manifest, threads or min(4, cores()))
         return subject
     if manifest and manifest.plan and manifest.plan.pattern == "periodic":
         with read_bundle(folder / TEST_FILE, Manifest, "test input", "protect the model again") as (

@@ -1,5 +1,6 @@
 """Running a model in ONNX Runtime, whatever its batch size."""
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -24,10 +25,15 @@ def _cause(error: Exception) -> str:
     return one_line(Exception(re.sub(r"/\S+\.(cc|h):\d+ .*?\)( const)? ", "", str(error))))
 
 
+def cores() -> int:
+    """Those that this process may use, which ONNX Runtime does not ask."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def open_session(model: ir.Model, threads: int = 0, optimise: bool = True) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = threads or (cores() if cores() < (os.cpu_count() or 1) else 0)
     # Idle threads that spin would take the cores from NumPy between two runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
