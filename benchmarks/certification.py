@@ -7,7 +7,7 @@ step       the cost of one Box training step
 memory     the peak memory of `verify` on ConvBig
 vnncomp    the competition's instances, 30 s each
 
-EPOCHS and IMAGES in the environment shorten `paper` and `retrain`, which verify 500 images, as the paper does.
+EPOCHS and IMAGES in the environment shorten `paper` and `retrain`. Both verify 500 images, as in the paper.
 """
 
 import csv

@@ -5,6 +5,7 @@ paper      OBSan's Table X: each sanitizer alone
 adaptive   PGD that knows the sanitizer
 baselines  ten published detectors
 fuzz       guided and blind fuzzing
+oracle     our baselines beside pytorch-ood's (pip install --no-deps pytorch-ood)
 """
 
 import sys
@@ -116,8 +117,60 @@ def fuzz():
         )
 
 
+def oracle():
+    from unittest import mock
+
+    import torch
+    from scipy.stats import spearmanr
+
+    from nnarmor.evaluation.baselines.panel import Panel
+    from nnarmor.runtime.torch_module import TorchModel
+
+    missing = (
+        "torchvision",
+        *(
+            f"torchvision.{part}"
+            for part in (
+                "datasets",
+                "datasets.utils",
+                "transforms",
+                "transforms.functional",
+                "models",
+                "models.resnet",
+                "io",
+            )
+        ),
+    )
+    sys.modules.update(dict.fromkeys(missing, mock.MagicMock()))  # its detectors do not use them
+    from pytorch_ood import detector
+
+    s = open_subject(model_path("resnet20"), None)
+    images, feed = s.images(test_images("cifar10", slice(1000))), s.images(SEEDS).held(None, 0).feed
+    panel, head = Panel(s, images, np.arange(1000), 0), s.layers[-1]
+    features, labels = (
+        torch.from_numpy(panel._see(images.held(None, 0).feed).features),
+        torch.from_numpy(images.labels),
+    )
+    seen, module = panel._see(feed), TorchModel(s.model)
+    z, logits = torch.from_numpy(seen.features), torch.from_numpy(seen.logits)
+    w, b = (torch.tensor(s.constant(v)) for v in s.model.graph.node(head.name).inputs[1:])
+    theirs = {
+        "max softmax": detector.MaxSoftmax(None).predict_logits(logits.double()),
+        "energy": detector.EnergyBased(None).predict_logits(logits),
+        "Mahalanobis": detector.Mahalanobis(None).fit_features(features, labels).predict_features(z),
+        "nearest neighbours": detector.KNN(None, k=1).fit_features(features, labels).predict_features(z),
+        "ViM": detector.ViM(None, 32, w, b).fit_features(features, labels).predict_features(z),
+        "ODIN": detector.ODIN(lambda x: module(x)[0].double(), eps=0.0012).predict(
+            torch.from_numpy(feed["image"])
+        ),
+    }
+    heading("Beside pytorch-ood", ["detector", "rank correlation"])
+    for name, scores in theirs.items():
+        row(name, f"{spearmanr(panel.scores[name](seen), scores.detach().numpy()).statistic:.4f}")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (gate, paper, adaptive, baselines, fuzz)}
+    parts = {part.__name__: part for part in (gate, paper, adaptive, baselines, fuzz, oracle)}
     if not sys.argv[1:] or set(sys.argv[1:]) - parts.keys():
         sys.exit(__doc__)
     for name in sys.argv[1:]:

@@ -103,12 +103,14 @@ def speed(to_margin=False):
     )
     peer, each = (peer + pytorchfi_seconds(subject, feed)) / 2, ours.seconds / ours.faults
     print(
-        f"ms: ONNX Runtime {1000 * inference:.1f}, PyTorchFI {1000 * peer:.1f}, ours {1000 * each:.1f} with all set-up"
+        f"ms: ONNX Runtime {1000 * inference:.1f}, PyTorchFI {1000 * peer:.1f}, "
+        f"ours {1000 * each:.1f} with all set-up"
     )
     if to_margin:
         needed = sum(paper_size(layer.sites, 0.01, 0.95) for layer in ours.layers)
         print(
-            f"to 1%: {ours.faults:,} faults in {ours.seconds:.0f} s, beside {needed:,}: {needed * peer / ours.seconds:.1f} times less time"
+            f"to 1%: {ours.faults:,} faults in {ours.seconds:.0f} s, beside {needed:,}: "
+            f"{needed * peer / ours.seconds:.1f} times less time"
         )
     else:
         print(

@@ -1,4 +1,4 @@
-"""The kernels on Tiny YOLO-v3's 13 layers: python benchmarks/kernels.py [plain] [threads] [diagnostics] [cublas]"""
+"""The kernels on Tiny YOLO-v3: python benchmarks/kernels.py [plain] [threads] [diagnostics] [cublas]"""
 
 import sys
 import time

@@ -166,7 +166,8 @@ def test_the_report_in_a_browser(whole, width, tool, tmp_path):
             document.body.textContent = JSON.stringify({{
                 spills: d.documentElement.scrollWidth > {width}, title: d.title, scripts: d.scripts.length,
                 images: d.images.length, broken: [...d.images].filter(i => !i.naturalWidth).length,
-                parts: [...d.querySelectorAll('h1')].length, named: d.body.textContent.includes('onerror=')}})"></iframe>
+                parts: [...d.querySelectorAll('h1')].length,
+                named: d.body.textContent.includes('onerror=')}})"></iframe>
     """)
     offline = (
         "--disable-background-networking",
@@ -193,3 +194,13 @@ def test_the_report_in_a_browser(whole, width, tool, tmp_path):
     found = json.loads(re.search(r'\{"spills.*\}', page)[0])
     assert found.pop("images") > 20 and found.pop("title").endswith("nnarmor report")
     assert found == {"spills": False, "scripts": 0, "broken": 0, "parts": 6, "named": True}
+
+
+def test_the_users_own_files_are_never_replaced(project, refused, tmp_path):
+    (tmp_path / "build").mkdir()
+    for name in ("fmeda.csv", "hardened.onnx"):
+        (tmp_path / "build" / name).write_text("mine")
+    nnarmor.build(project(""))
+    shutil.rmtree(tmp_path / "build/stages")
+    assert nnarmor.build(project("")).ran and (tmp_path / "build/fmeda.csv").read_text() == "mine"
+    assert "would be lost" in refused("build", project("[harden]"))

@@ -206,7 +206,8 @@ def test_input_past_each_limit_is_refused_in_little_memory(small, tmp_path):
         import resource, nnarmor
         from nnarmor.cli import main
         nnarmor.run, nnarmor.diagnostics
-        resource.setrlimit(resource.RLIMIT_AS, [4096 * int(open("/proc/self/statm").read().split()[0]) + 2**30] * 2)
+        used = 4096 * int(open("/proc/self/statm").read().split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, [used + 2**30] * 2)
         assert {{main(command) for command in {commands}}} == {{2}}"""
     lines = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True, text=True, timeout=60

@@ -189,3 +189,10 @@ def test_baselines_meet_the_same_false_alarms(small, tmp_path):
         by_name["energy"].auroc["noise"] == pytest.approx(area)
         and by_name["Mahalanobis"].auroc["noise"] > 0.95
     )
+
+
+def test_a_near_copy_among_the_calibration_images_does_not_blind_the_gate(small):
+    images = nets.images(200, 12)
+    gate = nnarmor.Gate(small.model, data=np.concatenate([images, images[:3] ^ 1]), seed=0)
+    noise = np.random.default_rng(0).uniform(-0.02, 0.02, (9, *CLEAN[:1].shape)).astype("f4")
+    assert sum(gate.query(CLEAN[:1] + one) is not None for one in noise) == 1

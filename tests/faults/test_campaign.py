@@ -73,7 +73,8 @@ def test_a_stopped_campaign_resumes(stop, command, unbroken, cli, tmp_path):
 
 
 def test_local_workers_give_the_same_rows_from_a_script_with_no_guard(small, unbroken, tmp_path):
-    call = f"nnarmor.inject({str(small.model)!r}, {str(small.test)!r}, 'out', samples=64, margin=0.02, workers=2)"
+    given = str(small.model), str(small.test), "out"
+    call = f"nnarmor.inject(*{given}, samples=64, margin=0.02, workers=2)"
     (tmp_path / "script.py").write_text(f"import nnarmor\n{call}")
     subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
     pd.testing.assert_frame_equal(rows(tmp_path / "out"), unbroken[1])

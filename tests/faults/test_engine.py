@@ -150,7 +150,7 @@ def test_the_share_that_the_sanitizer_catches(small, tmp_path):
     for row in rows.itertuples():
         y = nets.run(with_weight(model, row), x)
         failed = (y["logits"].argmax(1) != clean) | ~np.isfinite(y["logits"]).all(1)
-        assert row.caught == (failed & y["nnarmor_alarm"]).sum()
+        assert row.caught == (failed & y["nnarmor_alarm"] & ~nets.run(model, x)["nnarmor_alarm"]).sum()
     first = rows[rows.layer == result.layers[0].name]
     assert len(result.layers) == 3 and result.layers[0].caught.value == pytest.approx(
         first.caught.sum() / first.failed.sum()

@@ -156,7 +156,8 @@ def test_two_models_in_one_program_in_the_callers_memory(native, small, tmp_path
                 assert(!nnarmor_window_alarm(a));
                 assert(!nnarmor_run(a, (const void *[]){{x}}, (void *[]){{first, 0, 0}}));
             }}
-            assert(nnarmor_window_alarm(a) && nnarmor_taps(a, &taps) && taps == 24 && !nnarmor_failed_layer(a));
+            assert(nnarmor_window_alarm(a) && nnarmor_taps(a, &taps) && taps == 24);
+            assert(!nnarmor_failed_layer(a));
             assert(!lane_run(b, (const void *[]){{x}}, (void *[]){{second}}) && !memcmp(first, second, 16));
             assert(lane_interface_version() == 1 && lane_input(0)->shape[3] == 12 && !lane_output(1));
             nnarmor_destroy(a), lane_destroy(b);

@@ -31,6 +31,12 @@ def leaky(net):
     return net.Flatten(net.GlobalAveragePool(x))
 
 
+def normalised(net):
+    """Each channel that the second convolution reads has a mean of zero."""
+    x = net.InstanceNormalization(net.conv(net.x, 3, 8), np.ones(8, "f4"), np.zeros(8, "f4"))
+    return net.Flatten(net.GlobalAveragePool(net.Relu(net.conv(x, 8, 16, 1))))
+
+
 def tokens(net):
     x = net.Transpose(
         net.Reshape(net.conv(net.x, 3, 8, 4, strides=[4, 4]), np.array([0, 8, 9])), perm=[0, 2, 1]
@@ -40,7 +46,8 @@ def tokens(net):
 
 
 @pytest.mark.parametrize(
-    ("body", "arguments"), [(leaky, {}), (tokens, {}), (leaky, {"opset": 8, "shape": (1, 3, 12, 12)})]
+    ("body", "arguments"),
+    [(leaky, {}), (tokens, {}), (normalised, {}), (leaky, {"opset": 8, "shape": (1, 3, 12, 12)})],
 )
 def test_live_checks_in_plain_onnx_runtime(body, arguments, tmp_path):
     net = nets.Net(**arguments)
@@ -55,7 +62,7 @@ def test_live_checks_in_plain_onnx_runtime(body, arguments, tmp_path):
     assert list(clean) == ["logits", "nnarmor_fault"] and clean["nnarmor_fault"].shape == (len(x),)
     assert not clean["nnarmor_fault"].any() and not nets.run(after, 1e6 * x)["nnarmor_fault"].any()
     rng, weights = np.random.default_rng(0), [t for t in model.graph.initializer if len(t.dims) > 1]
-    for tensor, bit, _ in itertools.product(weights, (25, 30), range(3)):
+    for tensor, bit, _ in itertools.product(weights, (25, 30, 31), range(2)):
         fault = SimpleNamespace(tensor=tensor.name, index=rng.integers(np.prod(tensor.dims)), bit=bit)
         found = nets.run(nets.with_weight(after, fault), x[:20])
         assert found["nnarmor_fault"][~(np.abs(found["logits"] - clean["logits"][:20]).max(1) < 0.01)].all()

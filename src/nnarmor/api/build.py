@@ -18,6 +18,7 @@ from nnarmor.base.result import Result
 from nnarmor.report.page import write_page
 
 REPORT_VERSION = 1
+_OWNED, _UNFINISHED = ".nnarmor-files", "UNFINISHED"
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ def _key(project: Project, step: Step, hashes: Hashes) -> str:
     )
 
 
-def _claim(project: Project, steps: list[Step]) -> None:
-    """Nothing of the user's may lie where the build writes."""
+def _claim(project: Project, steps: list[Step]) -> list[str]:
+    """The names in the folder that are the build's. Nothing of the user's may lie where it writes."""
     out, names = (
         project.out,
         ["report.html", "report.json", *(name for step in steps for name in step.writes)],
@@ -64,8 +65,10 @@ def _claim(project: Project, steps: list[Step]) -> None:
     for path in (project.model, *(one.path for one in project.data.values())):
         if out.is_relative_to(path) or any(path.is_relative_to(out / name) for name in names):
             raise InputError(f"The build would write into {path}, which it also reads: choose another out.")
-    if not (out / "stages").is_dir() and (taken := [name for name in names if (out / name).exists()]):
+    owned = (out / _OWNED).read_text().split() if (out / _OWNED).exists() else []
+    if taken := [name for name in names if name not in owned and (out / name).exists()]:
         raise InputError(f"{out / taken[0]} is not from a build, and would be lost: choose another out.")
+    return list(dict.fromkeys([*owned, *names]))
 
 
 def _run(project: Project, stages: Any, step: Step, key: str, hashes: Hashes) -> Stamp:
@@ -96,9 +99,12 @@ def _limits(project: Project, stamps: dict[str, Stamp]) -> list[str]:
         for part in data
         if part != "test" and data["test"].overlaps(data[part])
     ]
+    if len(data) == 1 and "protect" in stages:
+        found.append("The protection was chosen on the test images, since there are no others.")
     if "compile" in stages and "verify" in stages and stamps["verify"].result:
         found.append(
-            "The proofs are of the float32 graph that was compiled. They allow for its rounding, and trust the C compiler."
+            "The proofs are of the float32 graph that was compiled. They allow for its rounding, "
+            "and trust the C compiler."
         )
     if "inject" in stages and stages.keys() & {"protect", "compile"}:
         found.append(
@@ -114,7 +120,7 @@ def build(project: PathLike) -> Built:
     """Run the stages of a project file that are not up to date, and write the report. See `docs/build.md`."""
     p = read_project(project)
     (steps, shipped), stamps, ran, stages = lay_out(p), dict[str, Stamp](), [], None
-    _claim(p, steps)
+    owned = _claim(p, steps)
     hashes, checked = Hashes(p.out / "stages" / "hashes.json"), p.out / "stages" / "checked"
 
     def checked_stages() -> Any:
@@ -125,9 +131,13 @@ def build(project: PathLike) -> Built:
     if not checked.exists() or checked.read_text() != hashes(p.path):
         stages = checked_stages()
         write_text(checked, hashes(p.path))
+    write_text(p.out / _OWNED, "\n".join(owned))
     for step in steps:
         key, path = _key(p, step, hashes), p.out / "stages" / f"{step.name}.json"
         if not (stamp := current_stamp(path, key, p.out, hashes)):
+            write_text(
+                p.out / _UNFINISHED, "A build is running, or has stopped. The report is of an earlier one.\n"
+            )
             stamp = _run(p, stages := checked_stages(), step, key, hashes)
             write_text(path, stamp.dumps())
             ran.append(step.name)
@@ -138,7 +148,7 @@ def build(project: PathLike) -> Built:
         {name: stamp.result for name, stamp in stamps.items()},
         [n for step in steps for n in step.writes],
     )
-    if FMEDA not in written:
+    if FMEDA in owned and FMEDA not in written:
         (p.out / FMEDA).unlink(missing_ok=True)  # it would speak of another artefact
     listed = {"project": hashes(p.path), f"model {p.model.name}": hashes(p.model)}
     listed |= {
@@ -172,4 +182,5 @@ def build(project: PathLike) -> Built:
     sections = {name: stamp.section for name, stamp in stamps.items()}
     write_page(result.report, "build.html", model=p.model.name, built=result, parts=sections, shipped=shipped)
     hashes.save()
+    (p.out / _UNFINISHED).unlink(missing_ok=True)
     return result

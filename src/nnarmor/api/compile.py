@@ -20,7 +20,7 @@ from nnarmor.runtime.subject import Subject, open_subject
 
 @dataclass(frozen=True)
 class Compiled(Result):
-    """`largest_difference` is from ONNX Runtime on noise, over each output's largest value; None if not run."""
+    """`largest_difference` is from ONNX Runtime on noise, over an output's largest value; None if unrun."""
 
     out: str
     prefix: str
@@ -65,7 +65,8 @@ def compile(
         chosen.check([layer.name for layer in subject.layers])
         if chosen.model not in (None, subject.identity):
             warn(
-                "The plan was measured on a model with other weights, so its figures do not hold for this one."
+                "The plan was measured on a model with other weights, "
+                "so its figures do not hold for this one."
             )
     if subject.quantised:
         warn(

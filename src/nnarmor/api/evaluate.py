@@ -12,6 +12,7 @@ from nnarmor.base.errors import InputError, some, warn
 from nnarmor.base.files import PathLike, check_writable
 from nnarmor.evaluation.baselines.panel import FITTING_IMAGES, Panel
 from nnarmor.evaluation.sets import attack_set, camera_sets, plain_set
+from nnarmor.evaluation.shipped import unchecked
 from nnarmor.evaluation.summary import Evaluation
 from nnarmor.evaluation.tally import Judge
 from nnarmor.evaluation.video import measure_video
@@ -19,23 +20,15 @@ from nnarmor.formats.images import Feed, Images
 from nnarmor.formats.models import ModelLike, file_bytes, model_name
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data
-from nnarmor.protection.live import strip_live
 from nnarmor.runtime.deployed import Deployed, open_deployed
 from nnarmor.runtime.diagnose import check_preprocessing
 from nnarmor.runtime.subject import Subject
 from nnarmor.runtime.timing import Cost, compare_sessions
 from nnarmor.sanitizers.explain import check_values
-from nnarmor.sanitizers.insert import SanitizerRecord, strip
+from nnarmor.sanitizers.insert import SanitizerRecord
 from nnarmor.sanitizers.window import Window
 
 _LARGE_BATCH, _LONGEST_RUN = 64, 1.0  # the large batch is timed if one run of it takes under a second
-
-
-def _unchecked(subject: Subject) -> Subject:
-    model = subject.model.clone()
-    strip(model)
-    strip_live(model)
-    return Subject(model, None, subject.settings)
 
 
 def _costs(subject: Subject, plain: Subject, feed: Feed) -> list[Cost]:
@@ -127,7 +120,7 @@ def evaluate(
     subject = open_deployed(model, data, None, 1, **options)
     if not subject.hardened:
         raise InputError("The model has no sanitizer to evaluate: run nnarmor harden on it first.")
-    images, plain = subject.images(data, labelled=fps is None), _unchecked(subject)
+    images, plain = subject.images(data, labelled=fps is None), unchecked(subject)
     strange = {name: subject.images(source, labelled=False) for name, source in (anomalies or {}).items()}
     targets = dict.fromkeys(attacks, Target(subject, check_values(subject.model))) if attacks else {}
     for spec, one in attacks.items():

@@ -36,6 +36,11 @@ def _replay(fuzzer: Fuzzer, oracle: Oracle, folder: PathLike, identity: Identity
                 f"The findings in {folder} are of other images: give its --data, --samples and --seed."
             )
         rows = state["findings"]
+    if lost := len({seed for seed in rows[:, 0].astype(int) if not oracle.goals[seed].any()}):
+        warn(
+            f"The model is now wrong on {lost} of the seeds themselves: "
+            "their findings are not counted, nor mended."
+        )
     for start in range(0, len(rows), batch):
         own, changes = rows[start : start + batch, 0].astype(int), rows[start : start + batch, 4:]
         judged = oracle(own, changes)
@@ -98,7 +103,7 @@ def fuzz(
     seed: int = 0,
     **options: Unpack[ReadOptions],
 ) -> Fuzzed:
-    """Search bounded changes of at most `samples` images for wrong answers, until `queries` or `time` is spent.
+    """Search bounded changes of at most `samples` images for wrong answers, within `queries` or `time`.
 
     The findings go into the folder `out`, where a search with a larger budget goes on. `docs/threats.md`
     describes each option.

@@ -17,6 +17,7 @@ from nnarmor.formats.models import NATIVE_MANIFEST, ModelLike, model_name, save_
 from nnarmor.formats.preprocessing import ReadOptions
 from nnarmor.formats.sources import Data
 from nnarmor.formats.tables import read_text
+from nnarmor.kernels.cpu import cpu
 from nnarmor.native.plan import NONE, candidates
 from nnarmor.protection.artefacts import Artefact, InOnnx, Native, OnCuda
 from nnarmor.protection.compiler import PLAN_FILE, Compiler
@@ -26,12 +27,12 @@ from nnarmor.protection.live import strip_live
 from nnarmor.protection.planner import Built, frontier, plan_and_build
 from nnarmor.protection.proving import Proof, prove, short_campaign
 from nnarmor.protection.results import COVERS, PlannedLayer, Protected, left_out
-from nnarmor.protection.selection import range_of
 from nnarmor.protection.survey import Survey
 from nnarmor.runtime.diagnose import check_preprocessing
 from nnarmor.runtime.subject import Subject, open_model
 from nnarmor.runtime.tasks.task import Criteria
 from nnarmor.runtime.timing import seconds_of
+from nnarmor.runtime.workload import dimensions
 from nnarmor.sanitizers.confirm import difference
 
 _IMAGES = 64
@@ -41,12 +42,21 @@ def _saved_survey(path: PathLike, subject: Subject, demand: Demand) -> Survey:
     found = Survey.loads(read_text(existing(path, "diagnostics file")))
     wanted = set(candidates("periodic"))
     measured = {layer.name for layer in found.layers if wanted & layer.diagnostics.keys()}
-    if found.model != subject.identity or found.operands != "real":
+    sizes = {layer.name: dimensions(subject, layer)[0] for layer in subject.layers}
+    resized = any(
+        sizes.get(layer.name) not in (layer.m, layer.m // (subject.batch or 1)) for layer in found.layers
+    )
+    if found.model != subject.identity or found.operands != "real" or resized:
         raise InputError(
             f"{path} was not measured on this model's real tensors: run diagnostics on it again."
         )
     if demand.pattern != "live" and (missing := [x.name for x in subject.layers if x.name not in measured]):
         raise InputError(f"{path} has no signature for {some(missing)}: run diagnostics on every layer.")
+    if demand.device == "cpu" and found.injected_on not in ("cuda", "shim", cpu().instructions):
+        warn(
+            f"{path} was measured on {found.injected_on}: "
+            "a loop's diagnostic may differ on another instruction set."
+        )
     if (found.injected_on in ("cuda", "shim")) != (demand.device != "cpu") or "-O0" in found.timed_on:
         raise InputError(
             f"{path} is of another kernel ({found.timed_on}): measure with --device {demand.device}."
@@ -55,7 +65,7 @@ def _saved_survey(path: PathLike, subject: Subject, demand: Demand) -> Survey:
 
 
 def _saved_campaign(folder: PathLike, subject: Subject) -> tuple[dict[str, float], Criteria]:
-    """Each layer's number of dangerous bits. Half the interval counts, so that no layer passes for harmless."""
+    """Each layer's dangerous bits. Half the interval counts, so that no layer passes for harmless."""
     design = read_design(folder)
     if design.weights != subject.identity or design.site != "weights":
         raise InputError(f"{folder} is not a campaign on this model's weights: run inject on it again.")
@@ -68,7 +78,7 @@ def _saved_campaign(folder: PathLike, subject: Subject) -> tuple[dict[str, float
         for one in run_campaign(design, Store(folder), None)[0]
     }
     return {
-        name: float(bits * (3 * r.value + r.high) / 4) for name, (bits, r) in rates.items() if r
+        name: float(bits * (3 * r.value + r.high) / 4) + 1e-3 for name, (bits, r) in rates.items() if r
     }, design.criteria
 
 
@@ -180,13 +190,14 @@ def protect(
         )
     if compiler and compiler.cross:
         warn(
-            "The campaign and the times are of the same source on this machine: run model --bench on the device."
+            "The campaign and the times are of the same source on this machine: "
+            "run model --bench on the device."
         )
     unprotected = [name for name, option in built.chosen.items() if option.diagnostic == NONE]
     result = Protected(
         met=not unmet,
         unmet=unmet,
-        within_reach=range_of(demand.reach(built.chosen, proof)),
+        within_reach=demand.within_reach(built.chosen, proof),
         coverage=proof.sites["weights"].coverage,
         lower_bound=proof.sites["weights"].lower_bound,
         overhead=built.ratio,
@@ -209,8 +220,9 @@ def protect(
         ],
         frontier=frontier(offered, shares, run_seconds),
         campaign=proof,
+        criteria=criteria,
         covers=COVERS[pattern],
-        leaves_out=left_out(pattern, demand.target, subject.hardened, unprotected),
+        leaves_out=left_out(pattern, demand.target, device, subject.hardened, unprotected),
         model=model_name(model),
         out=None if out is None else str(out),
         plan=None if plan is None else str(plan),
@@ -225,7 +237,7 @@ def protect(
         write_text(plan, plan_text)
     if fmeda is not None:
         chosen = {layer.name: layer.diagnostic for layer in result.layers}
-        write_text(fmeda, protection_fmeda(proof.tallies, chosen, result.leaves_out))
+        write_text(fmeda, protection_fmeda(proof.tallies, chosen, pattern, result.leaves_out))
     if report is not None:
         from nnarmor.report.sections import write_report
 

@@ -1,4 +1,4 @@
-"""Attacks as users name them: `pgd:8/255`, `minimal`, `adaptive`, `square:0.3`, `square:0.3,keep`, `broken`."""
+"""Attacks as users name them: `pgd:8/255`, `minimal`, `adaptive`, `square:0.3[,keep]`, `broken`."""
 
 from collections.abc import Callable
 

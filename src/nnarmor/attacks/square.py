@@ -1,7 +1,7 @@
 """The Square attack (Andriushchenko et al.): random search on the margin, with queries alone.
 
-It starts from vertical stripes, and sets ever smaller squares to a corner of the ball. A refused query counts,
-and its step is undone. If the stripes are refused, the attacker goes back to the clean image, or with
+It starts from vertical stripes, and sets ever smaller squares to a corner of the ball. A refused query
+counts, and its step is undone. If the stripes are refused, the attacker goes back to the clean image, or with
 `stubborn` keeps them.
 """
 

@@ -15,7 +15,7 @@ from nnarmor.runtime.torch_ops import OPERATORS
 
 # The converter runs these, but no rule bounds them.
 _NO_RULE = {"ArgMax", "ArgMin", "TopK", "Mod", "ReduceProd", "Sin", "Cos", "Xor", "QuantizeLinear"}
-_NO_RULE |= {"Range", "ConstantOfShape"}
+_NO_RULE |= {"Range", "ConstantOfShape", "Hardmax"}
 # The converter reads all inputs of these but the first as plain numbers, which a trace would freeze.
 _STEERED = {
     "Reshape",

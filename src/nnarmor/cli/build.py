@@ -26,7 +26,8 @@ def print_built(b: "Built") -> None:
             ],
         }
     )
-    say(f"\nran {', '.join(b.ran) or 'no stage: all are up to date'}")
+    say()
+    say(f"ran {', '.join(b.ran) or 'no stage: all are up to date'}")
     common.wrote(b.artefact, b.fmeda, b.report)
 
 

@@ -56,7 +56,7 @@ def diagnostics(
         return
     sites = ("weights", "activations", "results")
     for layer in result.layers:
-        say(f"\n{layer.name}: M {layer.m}, N {layer.n}, K {layer.k}; {1000 * layer.seconds:.3g} ms")
+        say(f"{layer.name}: M {layer.m}, N {layer.n}, K {layer.k}; {1000 * layer.seconds:.3g} ms")
         rows = [
             [
                 name,
@@ -66,5 +66,6 @@ def diagnostics(
             for name, one in layer.diagnostics.items()
         ]
         common.table([["diagnostic", "time", *sites], *rows])
-    say(f"\nTimed on {result.timed_on}, injected on {result.injected_on}. Brackets hold 95% lower bounds.")
+        say()
+    say(f"Timed on {result.timed_on}, injected on {result.injected_on}. Brackets hold 95% lower bounds.")
     common.wrote(out, report)

@@ -40,7 +40,8 @@ def print_evaluation(e: "Evaluation") -> None:
         say()
     if v := e.video:
         say(
-            f"video: {show(v.alarms_per_hour, ',.1f')} alarms an hour on {v.k} of {v.n} frames, in {60 * v.hours:.3g} minutes"
+            f"video: {show(v.alarms_per_hour, ',.1f')} alarms an hour on {v.k} of {v.n} frames, "
+            f"in {60 * v.hours:.3g} minutes"
         )
         for name, delay in v.delays.items():
             after = (

@@ -32,7 +32,8 @@ def print_protected(p: "Protected") -> None:
     rows = [
         (
             site,
-            f"{show(one.coverage)} of {one.dangerous} dangerous faults flagged; at least {one.lower_bound:.1%}",
+            f"{show(one.coverage)} of {one.dangerous} dangerous faults flagged; "
+            f"at least {one.lower_bound:.1%}",
         )
         for site, one in p.campaign.sites.items()
     ]

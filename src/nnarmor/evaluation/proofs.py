@@ -40,6 +40,7 @@ class Verification(Result):
     verdicts: list[str]
     methods: list[str | None]  # what decided each verdict
     rows: np.ndarray  # each image's position in the data
+    unlabelled: int  # images that were held to the model's own answer
     model: str
     property: str
     clipped: bool

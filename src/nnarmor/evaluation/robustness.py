@@ -91,6 +91,7 @@ def verify_images(
         verdicts=np.where(violated, VIOLATED, np.where(holds, HOLDS, UNKNOWN)).tolist(),
         methods=[method or None for method in methods],
         rows=rows,
+        unlabelled=int((~labelled).sum()),
         model=name,
         property=str(wanted),
         clipped=wanted.limits is not None,

@@ -6,9 +6,11 @@ import numpy as np
 
 from nnarmor.base.rates import Estimate, rate
 from nnarmor.formats.images import Images
+from nnarmor.protection.live import strip_live
 from nnarmor.runtime.subject import FAULT, Subject
 from nnarmor.runtime.tasks.task import Criteria
 from nnarmor.runtime.timing import Cost, compare_sessions, seconds_of
+from nnarmor.sanitizers.insert import strip
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,14 @@ class Shipped:
     accuracy: Estimate | None  # needs labels
     false_faults: int | None
     cost: Cost  # beside the model with no checks, in the same runtime
+
+
+def unchecked(subject: Subject) -> Subject:
+    """The same model with no sanitizer and no live checks."""
+    model = subject.model.clone()
+    strip(model)
+    strip_live(model)
+    return Subject(model, None, subject.settings)
 
 
 def measure_shipped(subject: Subject, plain: Subject, images: Images) -> Shipped:

@@ -143,5 +143,6 @@ class Trials:
                     ]
                     for column, name in ((4, ALARM), (5, FAULT)):
                         if name in self._flags:
-                            row[column] += (changes.failed & outputs[name][: clean.count]).sum()
+                            raised = outputs[name] & ~clean.values[name]
+                            row[column] += (changes.failed & raised[: clean.count]).sum()
         return counts

@@ -73,7 +73,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Product:
-    """It runs `repeats` times, on one image after another. A ConvTranspose's result must still be spread out."""
+    """It runs `repeats` times, image by image. A ConvTranspose's result must still be spread out."""
 
     geometry: Geometry
     repeats: int

@@ -23,6 +23,7 @@ def library(variant: str) -> ctypes.CDLL:
         except (OSError, subprocess.CalledProcessError) as error:
             raise InputError(
                 f"Cannot build the kernels with {toolchain.compiler(variant)[0]} "
-                f"({one_line(Exception(getattr(error, 'stderr', error)), 150)}): install GCC 11 or Clang 14, or later."
+                f"({one_line(Exception(getattr(error, 'stderr', error)), 150)}): "
+                "install GCC 11 or Clang 14, or later."
             ) from error
     return ctypes.CDLL(str(path))

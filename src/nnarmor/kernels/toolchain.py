@@ -1,4 +1,4 @@
-"""Compiling the kernels' libraries. `setup.py` runs this file too, so it imports only the standard library."""
+"""Compiling the kernels' libraries. `setup.py` runs this file, so it imports only the standard library."""
 
 import hashlib
 import os

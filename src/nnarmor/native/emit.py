@@ -145,7 +145,8 @@ class Sources:
     def _described(self, name: str) -> str:
         t = self.program.tensors[name]
         shape = f"(const int64_t[]){{{', '.join(map(str, t.shape or [1]))}}}"
-        return f"    {{{text.string(name)}, {text.string(t.dtype.name)}, {len(t.shape)}, {shape}, {t.size * t.dtype.itemsize}}},"
+        size = t.size * t.dtype.itemsize
+        return f"    {{{text.string(name)}, {text.string(t.dtype.name)}, {len(t.shape)}, {shape}, {size}}},"
 
     def graph(self) -> str:
         """graph.h, which model.c includes."""

@@ -109,8 +109,8 @@ class Builder:
             lines = str(getattr(error, "stderr", error)).splitlines()
             cause = next((line for line in lines if "error" in line.lower()), " ".join(lines))
             raise InputError(
-                f"{Path(str(command[0])).name} failed ({one_line(Exception(cause), 200)}): check --cc and the free "
-                "space. It must be GCC or Clang for Linux."
+                f"{Path(str(command[0])).name} failed ({one_line(Exception(cause), 200)}): "
+                "check --cc and the free space. It must be GCC or Clang for Linux."
             ) from error
 
     def _object(self, name: str) -> Path:

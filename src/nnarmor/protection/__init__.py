@@ -1,1 +1,1 @@
-"""What each diagnostic costs and catches, choosing among them, live checks in ONNX, and the final campaign."""
+"""What diagnostics cost and catch, choosing among them, live checks in ONNX, and the final campaign."""

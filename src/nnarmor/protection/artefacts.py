@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from nnarmor.faults.engine import Suffix
@@ -51,8 +52,8 @@ class Artefact(ABC):
         """In an empty folder, if it needs one."""
 
     @abstractmethod
-    def strike(self, layer: Layer, fault: Fault, feed: Feed) -> tuple[Outputs, bool]:
-        """One run with a weight's bit flipped in the loaded model: its outputs, and whether it was flagged."""
+    def strike(self, layer: Layer, fault: Fault, feed: Feed) -> tuple[Outputs, np.ndarray]:
+        """One run with a weight's bit flipped in the loaded model: its outputs, and the images' flags."""
 
 
 class InOnnx(Artefact):
@@ -100,7 +101,7 @@ class InOnnx(Artefact):
         self.protected, self._struck = Subject(self.model), None
         return self.protected.session([*self.protected.output_names, *self.subject.task.values], threads=1)
 
-    def strike(self, layer: Layer, fault: Fault, feed: Feed) -> tuple[Outputs, bool]:
+    def strike(self, layer: Layer, fault: Fault, feed: Feed) -> tuple[Outputs, np.ndarray]:
         """The runtime's packed copy is out of reach, so it is handed the tensor's memory as an input."""
         if self._struck is None or self._struck[0] != fault.tensor:
             engine = Suffix(self.protected, fault.tensor, [*self.subject.task.values, FAULT])
@@ -111,7 +112,7 @@ class InOnnx(Artefact):
             )
         clean = self._struck[2].run(feed)
         outputs = self._struck[1].run(clean, fault, "flip") or clean
-        return outputs, bool(outputs[FAULT][0])
+        return outputs, outputs[FAULT]
 
 
 class _OnKernel(Artefact):
@@ -147,7 +148,7 @@ class _OnKernel(Artefact):
     @abstractmethod
     def _flipped(self, layer: Layer, fault: Fault) -> AbstractContextManager[None]: ...
 
-    def strike(self, layer: Layer, fault: Fault, feed: Feed) -> tuple[Outputs, bool]:
+    def strike(self, layer: Layer, fault: Fault, feed: Feed) -> tuple[Outputs, np.ndarray]:
         """With the redundant pattern the first copy is struck, since that one gives the answer."""
         periodic = self.backend.plan and self.backend.plan.pattern == "periodic"
         with self._flipped(layer, fault):
@@ -155,7 +156,7 @@ class _OnKernel(Artefact):
             flagged = self.backend.self_test() if periodic else flagged
         if periodic and flagged and self.backend.self_test():
             raise RuntimeError("the self-test fails with no fault")
-        return outputs, flagged
+        return outputs, np.array([flagged])
 
 
 class Native(_OnKernel):

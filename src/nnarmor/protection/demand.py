@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nnarmor.base.errors import InputError, choice, some
 from nnarmor.base.ranges import RANGES
+from nnarmor.base.rates import Estimate, rate
 from nnarmor.kernels.cuda import DEVICES
 from nnarmor.native.plan import PATTERNS
 from nnarmor.protection.proving import Proof, dangerous_needed
@@ -38,6 +39,18 @@ class Demand:
             return proof.sites["weights"].lower_bound
         return min(option.coverage for option in chosen.values())
 
+    def _parts(self, proof: Proof) -> list[tuple[str, Estimate]]:
+        """What must not be clearly below the range, however good the whole is."""
+        parts = [("the results", proof.sites["results"].coverage)] if self.pattern == "live" else []
+        parts.append(("the weights", proof.sites["weights"].coverage))
+        own = (t for t in proof.tallies if t.site == "weights")
+        parts += [(f"the weights of {t.layer}", rate(t.detected, t.detected + t.undetected)) for t in own]
+        return [(where, seen) for where, seen in parts if seen]
+
+    def within_reach(self, chosen: Mapping[str, Option], proof: Proof) -> str:
+        ceilings = (seen.high for _, seen in self._parts(proof))
+        return range_of(0 if proof.false_faults else min(self.reach(chosen, proof), *ceilings, 1))
+
     def unmet(self, chosen: Mapping[str, Option], proof: Proof, cost: float) -> list[str]:
         found, bound, weights = [], self.reach(chosen, proof), proof.sites["weights"]
         if proof.false_faults:
@@ -47,16 +60,16 @@ class Demand:
             weak = some(name for name, option in chosen.items() if option.coverage < self.least)
             where = f"from {shown}" if self.pattern == "live" else f"in {weak}"
             found.append(
-                f"Coverage is shown only down to {bound:.1%}, {where}: the range within reach is {range_of(bound)}."
+                f"Coverage is shown only down to {bound:.1%}, {where}: the range within reach is "
+                f"{self.within_reach(chosen, proof)}."
             )
-        for site in {"live": ("results",), "periodic": ("weights",)}.get(
-            self.pattern, ("weights", "results")
-        ):
-            if (seen := proof.sites[site].coverage) and seen.high < self.least:
-                found.append(f"Only {seen.show()} of the dangerous faults in the {site} were flagged.")
+        for where, seen in self._parts(proof):
+            if seen.high < self.least:
+                found.append(f"Only {seen.show()} of the dangerous faults in {where} were flagged.")
         if self.budget and cost > self.budget:
             found.append(
-                f"The model takes {cost:.3f} times as long: the budget within reach is {math.ceil(100 * cost) / 100}."
+                f"The model takes {cost:.3f} times as long: "
+                f"the budget within reach is {math.ceil(100 * cost) / 100}."
             )
         return found
 

@@ -29,13 +29,17 @@ def _text(rows: Iterable[Sequence[object]], unprotected: Iterable[str]) -> str:
 
 
 def protection_fmeda(
-    tallies: Sequence[Tally], chosen: Mapping[str, str | None], unprotected: Iterable[str]
+    tallies: Sequence[Tally], chosen: Mapping[str, str | None], pattern: str, unprotected: Iterable[str]
 ) -> str:
     rows = []
     for t in tallies:
         counts, note = (
             (t.safe, t.detected, t.undetected),
-            "in the artefact" if t.site == "weights" else "simulated",
+            "in the artefact"
+            if t.site == "weights"
+            else "simulated"
+            if pattern == "live"
+            else "by construction",
         )
         shares = (f"{count / t.faults:.6f}" if t.faults else "" for count in counts)
         rows.append(

@@ -7,7 +7,7 @@ The two may differ by rounding, which is allowed for in proportion to the data.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -41,6 +41,7 @@ class Fit:
     """How one layer's check was tuned."""
 
     signed: bool = False  # its input's means cancel, and so say too little about the rounding
+    pointwise: bool = False  # they cancel so fully that a wrong weight would not move them
     widening: float = 1.0
 
 
@@ -131,6 +132,22 @@ class _Checks:
         groups, sized, transposed = settings.pop("group", 1), s.image.size is not None, node.op_type != "Conv"
         grouped = weights if transposed else weights.reshape(groups, -1, *weights.shape[1:])
         summed, sizes = (part.sum(1).reshape(-1, *weights.shape[2:]) for part in (grouped, np.abs(grouped)))
+        if fit.pointwise:  # each pixel is checked by itself, which costs more
+            y, unit = node.outputs[0], _UNIT * fit.widening * (8 + math.sqrt(weights.size / len(weights)))
+            expected, size = (
+                b.op(
+                    node.op_type,
+                    value,
+                    part[:, None] if transposed else part[None],
+                    np.array([term]),
+                    **settings,
+                )
+                for value, part, term in (
+                    (x, summed, bias.sum()),
+                    (b.op("Abs", x), sizes, np.abs(bias).sum()),
+                )
+            )
+            return b.op("Sub", b.reduce("Sum", y), expected), b.op("Add", b.op("Mul", size, unit), _FLOOR)
         steps = _UNIT * fit.widening * (8 + sum(shape[2:]) / 2 + min(math.prod(shape[2:]), _ONE_STAGE) / 8)
         slack = steps * np.abs(summed) + 4 * _UNIT * fit.widening * sizes
         means = self._means(node.outputs[0], shape, sized)
@@ -187,7 +204,7 @@ class _Checks:
         # An infinite tolerance must not pass, so it is turned into NaN.
         ratio = self.b.op("Add", self.b.op("Div", gap, room), self.b.op("Sub", room, room))
         apart = fact.axis == 0 and fact.separable and not fact.squeezed and fact.rank > 1
-        if not layer.is_dense and apart:
+        if not (layer.is_dense or fit.pointwise) and apart:
             return ratio, True
         return self.b.op("Flatten", ratio, axis=int(apart)), apart
 
@@ -208,20 +225,21 @@ def fit_checks(subject: Subject, layers: Sequence[Layer], feed: Feed) -> dict[st
     inputs, fits = session.run(session.pieces(feed, subject.batch or 1, 1)[0]), {}
     for layer in layers:
         x, axes = inputs[layer.input], tuple(range(2, inputs[layer.input].ndim))
-        cancels = not layer.is_dense and (
-            x.shape[1] <= 4 or np.abs(x.mean(axes)).sum() < 0.3 * np.abs(x).mean(axes).sum()
-        )
-        fits[layer.name] = Fit(bool(cancels))
+        left = 1 if layer.is_dense else np.abs(x.mean(axes)).sum() / (np.abs(x).mean(axes).sum() + _FLOOR)
+        is_image = not layer.is_dense and x.shape[1] <= 4  # its means differ from one image to the next
+        fits[layer.name] = Fit(bool(is_image or left < 0.3), bool(left < (1e-4 if is_image else 0.1)))
     checks = _Checks(subject)
     names = [walk.name_of(checks.ratio(layer, fits[layer.name])[0]) for layer in layers]
     session, worst = Session(checks.model, subject.batch, names), np.zeros(len(layers))
+    feed = session.take(feed, np.arange(0, session.count(feed), 2))  # the others are left to test the fit
     for piece in (
         piece for given in (feed, _stress(subject)) for piece in session.pieces(given, subject.batch or 2, 32)
     ):
         worst = np.fmax(worst, [np.fmax.reduce(np.abs(ratio), None) for ratio in session.run(piece).values()])
     widenings = np.maximum(1, _HEADROOM * worst).tolist()
     return {
-        name: Fit(fit.signed, widening) for (name, fit), widening in zip(fits.items(), widenings, strict=True)
+        name: replace(fit, widening=widening)
+        for (name, fit), widening in zip(fits.items(), widenings, strict=True)
     }
 
 

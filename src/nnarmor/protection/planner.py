@@ -25,7 +25,7 @@ _TIMING_SECONDS, _TIMING_RUNS = 1.0, 40
 
 @dataclass(frozen=True)
 class Built:
-    """For `periodic`, `ratio` counts the self-tests: as often as planned, or with no safety time one a run."""
+    """For `periodic`, `ratio` counts the self-tests: as planned, or with no safety time one a run."""
 
     chosen: dict[str, Option]
     plan: Plan

@@ -20,7 +20,7 @@ from nnarmor.faults.sites import Fault, find_strata
 from nnarmor.faults.trials import Job, Trials
 from nnarmor.graph.layers import Layer
 from nnarmor.native.plan import Plan
-from nnarmor.protection.artefacts import Artefact
+from nnarmor.protection.artefacts import Artefact, InOnnx
 from nnarmor.protection.replay import Replay
 from nnarmor.runtime.session import Session
 from nnarmor.runtime.subject import FAULT
@@ -122,13 +122,18 @@ class _Campaign:
         own = [counts for (_, place), counts in self.counts.items() if place == site]
         return sum(c["detected"] + c["undetected"] for c in own), sum(c.total() for c in own)
 
+    def _struck(self, layer: Layer, fault: Fault, image: int) -> tuple[bool, bool]:
+        """Whether an answer changed, and whether each one that did was flagged."""
+        outputs, flags = self._artefact.strike(layer, fault, self._feeds[image])
+        answers = self._task.read(outputs, self._criteria)
+        changed = self._task.compare(self._answers[image], answers, self._criteria).failed
+        return bool(changed.any()), bool(flags.any() and (flags | ~changed).all())
+
     def weights(self, count: int, share: float) -> Iterator[None]:
         for layer, fault, image, failed in self._screened("weights", count):
             anyway, flagged = self._rng.random() < share, False
             if failed or anyway:
-                outputs, flagged = self._artefact.strike(layer, fault, self._feeds[image])
-                answers = self._task.read(outputs, self._criteria)
-                failed = bool(self._task.compare(self._answers[image], answers, self._criteria).failed.any())
+                failed, flagged = self._struck(layer, fault, image)
                 self.any_tried, self.any_flagged = (
                     self.any_tried + anyway,
                     self.any_flagged + (anyway and flagged),
@@ -140,7 +145,12 @@ class _Campaign:
         """Faults that last for one run, which cannot be timed to hit a loaded model from outside."""
         replay = Replay(self._artefact, self._plan)
         for layer, fault, image, failed in self._screened(site, count):
-            self._count(layer, site, failed, failed and replay.flags(layer, site, fault, self._feeds[image]))
+            if failed and isinstance(self._artefact, InOnnx):
+                self._count(layer, site, *self._struck(layer, fault, image))
+            else:
+                self._count(
+                    layer, site, failed, failed and replay.flags(layer, site, fault, self._feeds[image])
+                )
             yield
 
 

@@ -1,14 +1,16 @@
-"""Whether a fault in a layer's input or in its raw result would be flagged."""
+"""Whether a fault in a layer's input or in its raw result would be flagged by the kernels."""
 
 import numpy as np
 
 from nnarmor.faults.sites import Fault, corrupted
 from nnarmor.formats.images import Feed
+from nnarmor.graph import walk
 from nnarmor.graph.layers import Layer
 from nnarmor.kernels.catalogue import REGISTERS, RegisterFault
 from nnarmor.kernels.cpu import cpu
+from nnarmor.native.operators.movement import VIEWS
 from nnarmor.native.plan import Plan
-from nnarmor.protection.artefacts import Artefact, InOnnx
+from nnarmor.protection.artefacts import Artefact
 from nnarmor.protection.survey import layer_operands
 
 
@@ -18,11 +20,12 @@ class Replay:
 
     def flags(self, layer: Layer, site: str, fault: Fault, feed: Feed) -> bool:
         """For a fault that changes the answer."""
-        artefact, twin = self._artefact, self._artefact.twin
-        if isinstance(artefact, InOnnx):
-            return artefact.strike(layer, fault, feed)[1]
+        twin = self._artefact.twin
         if self._plan.pattern != "live":  # two runs differ in their outputs; a later test sees nothing
-            return self._plan.pattern == "redundant" and fault.tensor not in feed
+            value = walk.values_by_name(twin.model.graph)[fault.tensor]
+            while (node := value.producer()) and node.op_type in VIEWS:
+                value = walk.operand(node, 0)
+            return self._plan.pattern == "redundant" and not value.is_graph_input()  # which both runs read
         if not self._plan.diagnostic(layer.name):
             return False
         # The layer alone, on the kernel's build with hooks. Later layers may flag an overflow too.

@@ -7,6 +7,7 @@ from nnarmor.base.files import PathLike
 from nnarmor.base.rates import Estimate
 from nnarmor.base.result import Result
 from nnarmor.protection.proving import Proof
+from nnarmor.runtime.tasks.task import Criteria
 from nnarmor.runtime.timing import Cost
 
 # For each pattern: what it is built to catch, and what it is not.
@@ -15,7 +16,11 @@ COVERS = {
     "periodic": "lasting faults in the weights and the arithmetic, at the next self-test",
     "redundant": "passing and lasting faults in either of the two runs",
 }
-_ALWAYS = ["the caller's input and output buffers", "program code and control flow", "several faults at once"]
+_ALWAYS = [
+    "the caller's input and output buffers",
+    "program code, the numbers and index tables in it, and control flow",
+    "several faults at once",
+]
 _LEAVES_OUT = {
     "live": [
         "activations in memory between two layers",
@@ -29,8 +34,10 @@ _LEAVES_OUT = {
 }
 
 
-def left_out(pattern: str, target: str, hardened: bool, unprotected: list[str]) -> list[str]:
+def left_out(pattern: str, target: str, device: str, hardened: bool, unprotected: list[str]) -> list[str]:
     found = [*_LEAVES_OUT[pattern], *_ALWAYS]
+    if device != "cpu":
+        found.append("operators and constants between the layers, which ONNX Runtime runs")
     if target == "onnx":
         found.append(
             "constants that belong to no layer" + (", the sanitizer's among them" if hardened else "")
@@ -75,6 +82,7 @@ class Protected(Result):
     layers: list[PlannedLayer]
     frontier: list[Step]
     campaign: Proof
+    criteria: Criteria  # by which an answer has changed
     covers: str
     leaves_out: list[str]
     model: str

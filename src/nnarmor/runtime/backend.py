@@ -49,7 +49,8 @@ class Library(Backend):
         except OSError as error:
             cause = one_line(Exception(str(error).rpartition(": ")[2]), 80)
             raise InputError(
-                f"Cannot load {folder / 'libmodel.so'} ({cause}): if it is for another machine, compile it for this one."
+                f"Cannot load {folder / 'libmodel.so'} ({cause}): "
+                "if it is for another machine, compile it for this one."
             ) from error
         self._model = c_void_p(self._function("create", c_void_p)(threads))
         if not self._model:

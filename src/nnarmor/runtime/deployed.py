@@ -27,7 +27,7 @@ TEST_FILE = "test.npz"
 
 
 class BackendSession(Session):
-    """A fault status shows as the output `nnarmor_fault`. A periodic model tests itself as often as planned."""
+    """A fault status shows as the output `nnarmor_fault`. A periodic model tests itself as planned."""
 
     def __init__(
         self, backend: Backend, subject: Subject, outputs: Sequence[str], testing: bool = True
@@ -84,7 +84,7 @@ def open_deployed(
     /,
     **options: Unpack[ReadOptions],
 ) -> Subject:
-    """As `open_subject`, but a native folder runs its own code, and `device` moves a model's layers to a GPU."""
+    """As `open_subject`, but a native folder runs its own code, and `device` moves layers to a GPU."""
     choice("--device", device or "cpu", DEVICES)
     if not is_native(model) and device in (None, "cpu"):
         return Subject(open_model(model, data, options), data, **options)

@@ -1,5 +1,6 @@
 """A whole model with its layers on the CUDA kernel. ONNX Runtime runs what lies between them."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -37,8 +38,9 @@ class _Layer:
         matrix = product.matrix(weights) * np.float32(walk.attribute(node, "alpha", 1))
         groups = matrix.reshape(g.groups, g.filters, g.depth).swapaxes(1, 2)
         self.weights = [kernel.upload(groups.copy()) for _ in range(copies)]
-        self._bias = np.float32(0) if bias is None else bias * np.float32(walk.attribute(node, "beta", 1))
-        self._bias = self._bias if g.dense else self._bias.reshape(-1, *[1] * (len(self._shape) - 2))
+        bias = np.zeros(1, np.float32) if bias is None else bias * np.float32(walk.attribute(node, "beta", 1))
+        shaped = bias if g.dense else bias.reshape(-1, *[1] * (len(self._shape) - 2))
+        self.biases = [np.array(shaped) for _ in range(copies)]
 
     def __call__(
         self, x: np.ndarray, copy: int, diagnostic: str | None
@@ -51,7 +53,7 @@ class _Layer:
         ]
         y = np.stack([c if g.dense else c.T for c, _ in runs]).reshape(self._shape)
         with np.errstate(all="ignore"):
-            return y + self._bias, [signature for _, signature in runs]
+            return y + self.biases[copy], [signature for _, signature in runs]
 
 
 class Offloaded(Backend):
@@ -71,12 +73,14 @@ class Offloaded(Backend):
             layers[node.name or ""]
             for node in nodes
             if node.op_type == "ConvTranspose"
+            or frozen.facts[walk.name_of(node.outputs[0])].dtype != np.float32
+            or not find_product(
+                node, *(frozen.facts[walk.name_of(v)].shape for v in (*node.inputs[:2], node.outputs[0]) if v)
+            )
             or any(fixed(value) is None for value in node.inputs[1:] if value)
         ]
         if odd:
-            raise InputError(
-                f"The CUDA kernel runs plain convolution and dense layers, and not {some(odd)}: use the CPU."
-            )
+            raise InputError(f"The CUDA kernel runs plain float32 layers, and not {some(odd)}: use the CPU.")
         self.plan, self.test, self._damaged, self._kernel = plan, test or {}, False, kernel
         self._copies = 2 if plan and plan.pattern == "redundant" else 1
         self._layers = [_Layer(frozen, layers[node.name or ""], node, kernel, self._copies) for node in nodes]
@@ -114,7 +118,8 @@ class Offloaded(Backend):
 
     def _signatures(self, index: int, x: np.ndarray) -> np.ndarray:
         layer = self._layers[index]
-        return np.array(layer(x, 0, self._diagnostic(layer))[1], np.uint32)
+        y, signatures = layer(x, 0, self._diagnostic(layer))
+        return np.array([*signatures, (zlib.crc32(y.tobytes()), 0, 0, 0)], np.uint32)  # the bias shows in y
 
     def record(self, feed: Feed) -> None:
         """Each layer is tested on its own stored input, since ONNX Runtime's bits differ between machines."""

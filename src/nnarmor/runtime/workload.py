@@ -48,8 +48,8 @@ def find_products(subject: Subject, layers: Sequence[Layer]) -> dict[str, Produc
             found[layer.name] = product
     if odd := [f"{layer.name} ({layer.op_type})" for layer in layers if layer.name not in found]:
         raise InputError(
-            f"The kernels cannot run {some(odd)}: they take float or QDQ convolutions of one or two axes, and "
-            "activations times a matrix of weights."
+            f"The kernels cannot run {some(odd)}: they take float or QDQ convolutions of one or two axes, "
+            "and activations times a matrix of weights."
         )
     return found
 

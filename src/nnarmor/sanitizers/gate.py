@@ -8,7 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from nnarmor.base.errors import InputError
+from nnarmor.base.errors import InputError, warn
 from nnarmor.formats.images import Feed
 from nnarmor.formats.models import ModelLike
 from nnarmor.formats.preprocessing import ReadOptions
@@ -16,7 +16,7 @@ from nnarmor.formats.sources import Data
 from nnarmor.runtime.deployed import open_deployed
 from nnarmor.runtime.subject import ALARM, FAULT, Subject
 from nnarmor.runtime.tasks.task import Outputs
-from nnarmor.sanitizers.repeats import CALIBRATION_IMAGES, GateLimits, Memory, Sketcher, calibrate
+from nnarmor.sanitizers.repeats import CALIBRATION_IMAGES, MEMORY, GateLimits, Memory, Sketcher, calibrate
 
 _MOST_MEMORY = 1_000_000
 
@@ -49,11 +49,13 @@ class Gate:
             images = s.images(data, labelled=False)
             batches = images.batches(images.spread(CALIBRATION_IMAGES), "Calibrating on")
             limits = calibrate([sketch for batch in batches for sketch in self._sketcher(batch.x)], 0)
-        if limits is None and memory != 0:
+        if memory != 0 and (limits is None or (memory and not limits.memory)):
             raise InputError(
-                "The model has no limits for a gate: harden it, or give the gate data to calibrate on."
+                "The model has no limits for a gate: harden it, or calibrate it on distinct images with data."
             )
         size = memory if memory is not None or limits is None else limits.memory
+        if memory is None and size and size < MEMORY:
+            warn(f"The gate remembers only {size} queries: calibrate it on over {MEMORY} images, with data.")
         self._limits, self._memory = limits, Memory(size, self._sketcher.width) if size else None
         self._size = size or 0
         self._verdicts: dict[tuple[Hashable, bytes], bool] = {}

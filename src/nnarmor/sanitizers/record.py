@@ -17,7 +17,6 @@ from nnarmor.sanitizers.probes import Probes, last_layers
 from nnarmor.sanitizers.profile import Header, Profile, Records, columns
 from nnarmor.sanitizers.repeats import (
     CALIBRATION_IMAGES,
-    LEAST_IMAGES,
     GateLimits,
     Sketch,
     Sketcher,
@@ -225,11 +224,7 @@ def record(
         validated=split.held_out is not split.data,
         shared_images=len(shared),
         video=split.video,
-        gate=GateLimits(distance=0, equal=1, memory=0)
-        if split.video
-        else calibrate(sketches, seed)
-        if len(sketches) >= LEAST_IMAGES
-        else None,
+        gate=GateLimits(distance=0, equal=1, memory=0) if split.video else calibrate(sketches, seed),
     )
     shuffled = _rows(sample, np.random.default_rng(seed).permutation(filled))
     return Profile(header, count, low, high, shuffled, _joined(scaling), _joined(threshold))

@@ -10,7 +10,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from nnarmor.base.errors import InputError
 from nnarmor.formats.preprocessing import Pixels
 from nnarmor.formats.stored import Stored
 
@@ -71,13 +70,8 @@ class Memory:
         self._squares[place] = self._values[place] @ self._values[place]
 
 
-def calibrate(sketches: list[Sketch], seed: int) -> GateLimits:
-    """Each image meets a full memory of others, in random order."""
-    if len(sketches) < LEAST_IMAGES:
-        raise InputError(
-            f"The gate needs {LEAST_IMAGES} images to calibrate on, and 600 are better: give more."
-        )
-    order = [sketches[i] for i in np.random.default_rng(seed).permutation(len(sketches))]
+def _neighbours(order: list[Sketch]) -> np.ndarray:
+    """`Memory.nearest` of each image, against a full memory of the others."""
     size, found = min(MEMORY, len(order) - 1), []
     memory = Memory(size, len(order[0].levels))
     for sketch in order[-size:]:
@@ -85,7 +79,18 @@ def calibrate(sketches: list[Sketch], seed: int) -> GateLimits:
     for sketch in order:
         found.append(memory.nearest(sketch))
         memory.add(sketch)
-    (distances, shares), allowed = np.sort(found, 0).T, max(0, int(_REFUSED * (len(order) + 1)) - 1)
-    return GateLimits(
-        distance=max(0.98 * distances[allowed], 1e-3), equal=min(shares[-1 - allowed], 0.9), memory=size
-    )
+    return np.array(found)
+
+
+def calibrate(sketches: list[Sketch], seed: int) -> GateLimits | None:
+    """None with too few distinct images. Near copies are left out: their limits would stop nothing."""
+    if len(sketches) < LEAST_IMAGES:
+        return None
+    order = [sketches[i] for i in np.random.default_rng(seed).permutation(len(sketches))]
+    found = _neighbours(order)
+    found = found[(found[:, 0] > max(0.25 * np.median(found[:, 0]), 2 / 255)) & (found[:, 1] < 0.9)]
+    if len(found) < LEAST_IMAGES:
+        return None
+    (distances, shares), allowed = np.sort(found, 0).T, max(0, int(_REFUSED * (len(found) + 1)) - 1)
+    memory = min(MEMORY, len(order) - 1)
+    return GateLimits(distance=0.98 * distances[allowed], equal=shares[-1 - allowed], memory=memory)

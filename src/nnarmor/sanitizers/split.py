@@ -60,7 +60,8 @@ def split_recordings(data: Images, validation: Images | None, false_alarm: float
     rng, found = np.random.default_rng(seed), recordings(data.source)
     if len(found) < (least := 2 if validation else 3):
         raise InputError(
-            f"--video needs {least} recordings, and {data.source.name} has {len(found)}: give a subfolder for each."
+            f"--video needs {least} recordings, and {data.source.name} has {len(found)}: "
+            "give a subfolder for each."
         )
     left = [found[i] for i in rng.permutation(len(found))]
 

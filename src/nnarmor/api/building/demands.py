@@ -47,14 +47,14 @@ def _rate(
     return _finding(name, kind, wanted, found["value"], found["low" if kind == "at least" else "high"])
 
 
-def _protection(found: dict[str, Any], wanted: str | None) -> Finding:
-    """`protect` judges what it was asked; the project may ask for more."""
-    least = max(RANGES[name or "none"] for name in (wanted, found["demand"]["coverage"])) or None
+def _protection(found: dict[str, Any]) -> Finding:
+    least = RANGES[found["demand"]["coverage"] or "none"] or None
     bounds = [layer["lower_bound"] for layer in found["layers"]]
     judged = found["lower_bound"] if found["pattern"] == "live" else min(bounds)
     value = found["coverage"] and found["coverage"]["value"]
-    met = found["met"] and judged >= (least or 0)
-    return Finding("diagnostic coverage", "at least", least, value, judged, met, " ".join(found["unmet"]))
+    return Finding(
+        "diagnostic coverage", "at least", least, value, judged, found["met"], " ".join(found["unmet"])
+    )
 
 
 def _all(project: Project, results: Results) -> Iterator[Finding]:
@@ -76,11 +76,11 @@ def _all(project: Project, results: Results) -> Iterator[Finding]:
             f"certified: {project.stages['verify']['property']}",
             "A quantised model cannot be proved.",
         )
-        if error and results["verify"]["error"] is None and "certified_accuracy" in wanted:
-            certified, why = None, "The test images have no labels."
+        if error and results["verify"]["unlabelled"] and "certified_accuracy" in wanted:
+            certified, why = None, "Some of the verified images have no label."
         yield _rate(name, "at least", wanted.get("certified_accuracy"), certified, why)
     if "protect" in results:
-        yield _protection(results["protect"], wanted.get("coverage"))
+        yield _protection(results["protect"])
         yield _finding(FALSE_FAULTS, "at most", 0, shipped["false_faults"], shipped["false_faults"])
     ratio = shipped["cost"]["ratio"]["value"]
     if results.get("protect", {}).get("pattern") == "periodic":

@@ -23,10 +23,10 @@ class Step:
 def lay_out(project: Project) -> tuple[list[Step], str]:
     """The steps, which end with measuring, and the artefact that ships."""
     steps, stages = [], project.stages
-    last = plain = ""
+    last = ""
     for name in (name for name in stages if name in _MODELS):
         steps.append(Step(name, (last,) if last else (), (f"{_MODELS[name]}.onnx",), _DATA.get(name, ())))
-        last, plain = steps[-1].writes[0], plain if name == "harden" else steps[-1].writes[0]
+        last = steps[-1].writes[0]
     # Choices are made on other images than those that the result is judged on, where there are any.
     tuning = (
         ("validation",)
@@ -46,7 +46,7 @@ def lay_out(project: Project) -> tuple[list[Step], str]:
     elif "compile" in stages:
         steps.append(Step("compile", (last,), (NATIVE,), ()))
     steps += [Step(name, (shipped,), (), ("test",)) for name in ("verify", "evaluate") if name in stages]
-    return [*steps, Step("measure", (shipped, plain), (), ("test",))], shipped
+    return [*steps, Step("measure", (shipped,), (), ("test",))], shipped
 
 
 def named_paths(value: object) -> list[Path]:

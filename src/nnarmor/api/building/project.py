@@ -23,7 +23,8 @@ class Dataset:
 
     def overlaps(self, other: "Dataset") -> bool:
         (a, b), (c, d) = (one.rows or (0, 2**62) for one in (self, other))
-        return self.path == other.path and a < d and c < b
+        nested = self.path.is_relative_to(other.path) or other.path.is_relative_to(self.path)
+        return a < d and c < b if self.path == other.path else nested
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,10 @@ def _implied(stages: dict[str, dict[str, Any]], demands: dict[str, Any], name: s
             harden["false_alarm"] = demands["false_alarm"] / 2
     if "certified_accuracy" in demands:
         stages.setdefault("verify", {})
-    if "coverage" in demands and not stages.setdefault("protect", {}).keys() & {"coverage", "sil"}:
-        stages["protect"]["coverage"] = demands["coverage"]
+    if "coverage" in demands:
+        protect = stages.setdefault("protect", {})
+        if "sil" in protect or protect.setdefault("coverage", demands["coverage"]) != demands["coverage"]:
+            raise InputError(f"{name} asks for coverage under both [demands] and [protect]: keep one.")
     for stage, other in (("verify", "train"), ("train", "verify")):
         if stage in stages and not stages[stage].setdefault(
             "property", stages.get(other, {}).get("property")
@@ -129,7 +132,8 @@ def read_project(source: PathLike) -> Project:
     top = known_keys(read_toml(path), _TOP, name)
     if top.get("version", VERSION) != VERSION:
         raise InputError(
-            f"{name} has format version {top['version']!r}, and this nnarmor reads {VERSION}: upgrade nnarmor."
+            f"{name} has format version {top['version']!r}, and this nnarmor reads {VERSION}: "
+            "upgrade nnarmor."
         )
     if "model" not in top:
         raise InputError(f'{name} names no model: begin it with model = "model.onnx", or run nnarmor init.')

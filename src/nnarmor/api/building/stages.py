@@ -17,7 +17,7 @@ from nnarmor.api.building.project import Project
 from nnarmor.base.errors import warn
 from nnarmor.base.files import write_text
 from nnarmor.base.result import plain
-from nnarmor.evaluation.shipped import measure_shipped
+from nnarmor.evaluation.shipped import measure_shipped, unchecked
 from nnarmor.formats.models import companions, save_model
 from nnarmor.formats.sources import Data, Rows
 from nnarmor.native.folder import find_compiler
@@ -93,7 +93,7 @@ class Stages:
 
     def inject(self, step: Step, source: Path, target: Path, **options: Any) -> Outcome:
         options.setdefault("samples", _CAMPAIGN_IMAGES)
-        report = target.with_suffix(".html")
+        report = self._out / "stages" / "campaign.html"
         result = nnarmor.inject(
             source, self._data(step.data[0]), target, report=report, seed=self._seed, **options
         )
@@ -101,7 +101,7 @@ class Stages:
             write_text(self._out / FMEDA, campaign_fmeda(result))
         return Outcome(result.to_dict(), render_section("campaign", result))
 
-    def protect(self, step: Step, source: Path, target: Path, **options: Any) -> Outcome:
+    def protect(self, step: Step, source: Path, target: Path, /, **options: Any) -> Outcome:
         """For the native target this compiles too, so that the campaign meets what ships."""
         files: dict[str, Any] = {
             "campaign": self._out / CAMPAIGN if CAMPAIGN in step.reads else None,
@@ -130,10 +130,11 @@ class Stages:
     def verify(self, step: Step, shipped: Path, **options: Any) -> Outcome:
         if open_subject(shipped, None).quantised:
             warn(
-                "Nothing is proved: the model ships quantised, and a proof of the float model does not hold for it."
+                "Nothing is proved: the model ships quantised, "
+                "and a proof of the float model does not hold for it."
             )
             return Outcome({})
-        report = self._out / "verification.html"
+        report = self._out / "stages" / "verification.html"
         result = nnarmor.verify(shipped, self._data("test"), report=report, seed=self._seed, **options)
         return Outcome(result.to_dict(), render_section("verification", result))
 
@@ -145,7 +146,7 @@ class Stages:
         return Outcome(result.to_dict(), render_section("evaluation", result))
 
     def measure(self, step: Step, shipped: Path) -> Outcome:
-        base = self._out / step.reads[1]
+        base: Any = unchecked(open_subject(shipped, None)).model
         with self._runnable(shipped) as model, tempfile.TemporaryDirectory() as folder:
             if shipped.name == NATIVE:
                 base = Path(nnarmor.compile(base, Path(folder, NATIVE)).out)

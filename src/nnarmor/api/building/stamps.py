@@ -66,7 +66,10 @@ class Hashes:
                 Path(root, name) for root, _, names in os.walk(path, followlinks=True) for name in names
             )
             files = sorted(file for file in walked if not file.name.startswith("."))
-            return digest([(file.relative_to(path).as_posix(), self._file(file)) for file in files])
+            classes = sorted(one.name for one in path.iterdir() if one.is_dir())  # an empty one counts too
+            return digest(
+                [classes, *((file.relative_to(path).as_posix(), self._file(file)) for file in files)]
+            )
         if listing and path.suffix.lower() in (".csv", ".tsv", ".txt"):
             return digest([self._file(path), *(self._file(Path(name)) for name in read_image_list(path)[0])])
         return self._file(path)

@@ -1,4 +1,4 @@
-"""Fitting the baselines, scoring with them, and comparing them with the sanitizer at its own false-alarm rate."""
+"""Fitting the baselines, and comparing them with the sanitizer at its own false-alarm rate."""
 
 import functools
 import warnings

@@ -120,7 +120,7 @@ def _denoised(image: np.ndarray) -> np.ndarray:
 
 
 def anr(t: Training) -> Score:
-    """Liang et al.: how far another class leads after adaptive noise reduction; positive if the answer changes."""
+    """Liang et al.: another class's lead after adaptive noise reduction; positive if the answer changes."""
     subject = t.target.subject
 
     def score(s: Seen) -> np.ndarray:

@@ -74,7 +74,7 @@ def mutated(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def apply(pixels: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """On (images, channels, height, width) from 0 to 1: move, blur, then contrast about the mean, then brightness.
+    """On (images, channels, height, width) from 0 to 1: move, blur, contrast about the mean, brightness.
 
     Movement is bilinear about the centre, and repeats the edge.
     """

@@ -18,7 +18,7 @@ class Moment:
 
 @dataclass(frozen=True)
 class Fuzzed(Result):
-    """`findings` counts distinct pairs of a seed and a wrong class; `silent` are those that raise no alarm."""
+    """`findings` counts distinct pairs of a seed and a wrong class; `silent` ones raise no alarm."""
 
     findings: int
     silent: int | None

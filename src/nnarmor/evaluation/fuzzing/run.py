@@ -53,9 +53,11 @@ class Fuzzer:
                 name for name in Identity.model_fields if getattr(old, name) != getattr(self._identity, name)
             ]:
                 raise InputError(
-                    f"{path.parent} holds a search that differs in its {', '.join(changed)}: repeat that search's "
-                    "command, or choose another folder."
+                    f"{path.parent} holds a search that differs in its {', '.join(changed)}: "
+                    "repeat that search's command, or choose another folder."
                 )
+            if not np.array_equal(arrays["goals"], self._oracle.goals):
+                raise InputError(f"{path.parent} holds a search with other labels: choose another folder.")
             self.search = Search(*(arrays[field.name] for field in fields(Search)))
             self.findings = {
                 (int(seed), int(goal)): rest for seed, goal, *rest in arrays["findings"].tolist()
@@ -70,7 +72,12 @@ class Fuzzer:
             write_bundle(
                 self._path,
                 self._identity,
-                {**self.search.arrays(), "findings": findings, "history": np.array(self.history)},
+                {
+                    **self.search.arrays(),
+                    "findings": findings,
+                    "goals": self._oracle.goals,
+                    "history": np.array(self.history),
+                },
             )
 
     def keep(self, seeds: np.ndarray, changes: np.ndarray, found: np.ndarray, alarms: np.ndarray) -> None:

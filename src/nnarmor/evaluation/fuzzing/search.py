@@ -12,9 +12,9 @@ import numpy as np
 from nnarmor.evaluation.fuzzing.mutations import WIDTH, corners, mutated
 
 ROUND = 64
-_CORNERS = 12  # for each seed, before any mutation
-_FRESH, _COVERING = 0.2, 0.05  # the shares of later queries that are new corners, and children of the queue
-_PATIENCE = 0.12  # each try that fails lowers a goal's standing by this many typical steps
+_CORNERS = 20  # for each seed, before any mutation
+_FRESH, _COVERING = 0.25, 0.03  # the shares of later queries that are new corners, and children of the queue
+_PATIENCE = 0.03  # each try that fails lowers a goal's standing by this many typical steps
 _KEPT = 32  # mutants of each seed, for the blind search
 
 

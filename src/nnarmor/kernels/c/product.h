@@ -58,7 +58,7 @@ INLINE void finish_as(int activation, const nk_shape *s, const float *sums, floa
 }
 
 /* One filter's results. A dense product's stay in place, to be transposed together. */
-INLINE const float *finish(const block *b, const nk_operands *o, int row) {
+INLINE void finish(const block *b, const nk_operands *o, int row) {
     const nk_shape *s = b->shape;
     const size_t filter = (size_t)b->group * s->filters + row, at = filter * b->cut.pixels + b->pixel;
     const float bias = o->bias ? o->bias[filter] : -0.0f, *residual = o->residual ? o->residual + at : NULL;
@@ -66,7 +66,6 @@ INLINE const float *finish(const block *b, const nk_operands *o, int row) {
     if (s->activation == NK_LEAKY) finish_as(NK_LEAKY, s, sums, bias, residual, y, b->pixels);
     else if (s->activation == NK_CLIP) finish_as(NK_CLIP, s, sums, bias, residual, y, b->pixels);
     else finish_as(NK_LINEAR, s, sums, bias, residual, y, b->pixels);
-    return y;
 }
 
 /* One tile's weights against every panel. Meanwhile `ahead` comes from memory, in `lines` cache lines. */
@@ -131,8 +130,9 @@ INLINE void work_block(int mode, block *b, const nk_operands *o, int chunk, int 
             if (b->step + b->steps < c->depth) continue;
             if (abft) abft_results(b, row, rows);
             for (int r = row; r < nk_min(row + rows, s->filters); r++) {
-                const float *y = finish(b, o, r);
-                if (packed) signature->results += sign(mode, y, b->pixels, place + r);
+                /* The raw sums are signed, since a ReLU would hide an error in half of them. */
+                if (packed) signature->results += sign(mode, b->scratch.sums + (size_t)r * c->span, b->pixels, place + r);
+                finish(b, o, r);
             }
         }
         if (packed && chunk == 0)

@@ -15,8 +15,17 @@ from nnarmor.graph.frozen import fixed
 from nnarmor.native import text
 from nnarmor.native.program import Program, Tensor, UnsupportedError, rule
 
+VIEWS = (
+    "Identity",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Dropout",
+)  # they share their input's memory
 
-@rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout", fixed_from=1)
+
+@rule(*VIEWS, fixed_from=1)
 def view(p: Program, node: ir.Node) -> None:
     if node.op_type == "Dropout" and np.any(fixed(walk.optional(node, 2))):
         raise UnsupportedError("in training mode")
@@ -104,7 +113,8 @@ def gather(p: Program, node: ir.Node) -> None:
     length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
     body = (
         f"const int64_t row = at[j] < 0 ? at[j] + {length} : at[j];",
-        f"memcpy(y + (i * {at.size} + j) * {inner}, x + (i * {length} + CLAMP(row, 0, {length - 1})) * {inner}, {inner} * sizeof *x);",
+        f"memcpy(y + (i * {at.size} + j) * {inner}, "
+        f"x + (i * {length} + CLAMP(row, 0, {length - 1})) * {inner}, {inner} * sizeof *x);",
     )
     p.emit(node, text.nest([("i", math.prod(x.shape[:axis])), ("j", at.size)], *body), y=y, x=x, at=at)
 

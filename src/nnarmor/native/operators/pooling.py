@@ -15,7 +15,8 @@ def window_places(w: Window, size: Sequence[int], out: Sequence[int]) -> tuple[s
     lines, tests = [], []
     for a, length in enumerate(size):
         lines.append(
-            f"const ptrdiff_t p{a} = {text.index([f'o{a}', f't{a}'], [w.strides[a], w.dilations[a]], -w.before[a])};"
+            f"const ptrdiff_t p{a} = "
+            f"{text.index([f'o{a}', f't{a}'], [w.strides[a], w.dilations[a]], -w.before[a])};"
         )
         last = (out[a] - 1) * w.strides[a] + (w.kernel[a] - 1) * w.dilations[a] - w.before[a]
         tests += [f"p{a} >= 0"] * (w.before[a] > 0) + [f"p{a} < {length}"] * (last >= length)

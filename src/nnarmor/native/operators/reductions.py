@@ -167,7 +167,8 @@ def top(p: Program, node: ir.Node) -> None:
         f"const {x.type} a = x[{at.format('j')}];",
         f"if (j >= {count} && !(a {better} y[{to.format(count - 1)}])) continue;",
         f"ptrdiff_t n = j < {count} ? j : {count - 1};",
-        f"for (; n > 0 && a {better} y[{above}]; n--) y[{here}] = y[{above}], y_places[{here}] = y_places[{above}];",
+        f"for (; n > 0 && a {better} y[{above}]; n--) "
+        f"y[{here}] = y[{above}], y_places[{here}] = y_places[{above}];",
         f"y[{here}] = a, y_places[{here}] = j;",
     )
     p.emit(node, text.nest([*loops, ("j", length)], *insert), y=y, y_places=places, x=x)

@@ -52,6 +52,9 @@ OPERATORS.update(
     ArgMax=functools.partial(_arg, torch.argmax),
     ArgMin=functools.partial(_arg, torch.argmin),
     Softmax=functools.partial(_softmax, torch.softmax),
+    Hardmax=functools.partial(
+        _softmax, lambda x, axis: torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1.0)
+    ),
     LogSoftmax=functools.partial(_softmax, torch.log_softmax),
 )
 
