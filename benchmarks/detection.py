@@ -1,8 +1,11 @@
 """Detection rates of every sanitizer on the CIFAR-10 models: python benchmarks/detection.py [MODEL...]
 
-It leaves the hardened models in .cache/, where cost.py times them.
+It leaves the hardened models in .cache/, where cost.py times them. ROWS in the environment is a
+regular expression that chooses the sanitizers by their titles.
 """
 
+import os
+import re
 import sys
 from collections.abc import Iterable
 
@@ -103,12 +106,6 @@ def report(name: str, variants: dict[str, dict], sets: dict) -> None:
         judged = {set_: one[key][DEVELOPMENT.get(set_, 0) :] for set_, one in found.items()}
         area = auroc(judged["clean"], judged["CIFAR-100"]).value
         row(title, *(f"{100 * (s > 1).mean():.1f}" for s in judged.values()), f"{100 * area:.1f}")
-        if title == "default":
-            print(
-                "<!-- whole sets:",
-                {set_: float((found[set_][key] > 1).mean()) for set_ in DEVELOPMENT},
-                "-->",
-            )
 
 
 def main() -> None:
@@ -117,7 +114,8 @@ def main() -> None:
         heading(name, ["sanitizer", *sets, "AUROC, CIFAR-100"])
         row("images", *(len(x) - DEVELOPMENT.get(title, 0) for title, (x, _) in sets.items()), "")
         for variants in (FLOAT, INT8, *([DEEP] if name == "resnet20" else [])):
-            report(name, variants, sets)
+            if chosen := {k: v for k, v in variants.items() if re.search(os.environ.get("ROWS", ""), k)}:
+                report(name, chosen, sets)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def _default_checks(subject: Subject, neurons: Neurons, options: Options) -> lis
     """Weights and shares were chosen on development images; see docs/results.md."""
     unfamiliar = [Term(Neighbours(neurons), 1.0, "overall")]
     checks = [
-        Check("range", [Term(Excess(neurons))], 0.11, 0.01),
+        Check("range", [Term(Excess(neurons))], 0.08, 0.01),
         Check("early-layers", [Term(EarlyDistance(neurons))], 0.03),
         Check("texture", [Term(Texture(neurons.profile))], 0.03),
     ]
@@ -103,11 +103,11 @@ def _default_checks(subject: Subject, neurons: Neurons, options: Options) -> lis
             Term(Surprise(neurons), 1.0, "class"),
             Term(Mahalanobis(neurons), 0.5, "class"),
         ]
-        checks.append(Check("overconfident", excited, 0.3))
-        unfamiliar.append(Term(Energy(subject.classifier.width == 1), -0.5, "overall"))
+        checks.append(Check("overconfident", excited, 0.26))
+        unfamiliar.append(Term(Energy(subject.classifier.width == 1), -0.75, "overall"))
     else:
-        checks.append(Check("distance", [Term(Mahalanobis(neurons))], 0.3))
-    return [*checks, Check("unfamiliar", unfamiliar, 0.53)]
+        checks.append(Check("distance", [Term(Mahalanobis(neurons))], 0.26))
+    return [*checks, Check("unfamiliar", unfamiliar, 0.6)]
 
 
 def _checks(subject: Subject, neurons: Neurons, options: Options) -> list[Check]:

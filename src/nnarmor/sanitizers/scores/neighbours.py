@@ -1,7 +1,7 @@
 """How unlike any calibration image the late layers look.
 
 With f the neurons of the last layers, each layer scaled to a fixed mean length, and f_j a bank of
-calibration images:
+cluster centres of the calibration images:
 
     score = 1 - mean of the k largest cos(f, f_j)
 
@@ -16,12 +16,24 @@ from nnarmor.sanitizers.profile import Records
 from nnarmor.sanitizers.scores.score import TINY, Neurons, Score, Wiring, principal_axes
 
 _LATE = 0.4  # the share of the taps that it reads
-_SMALL, _LARGE = (32, 1200), (128, 4000)  # the bank's axes and images, up to 32 classes and past that
+_SMALL, _LARGE = (32, 1200), (128, 4000)  # the bank's axes and centres, up to 32 classes and past that
+_ROUNDS = 8
 _LAST_WEIGHT = 1.3  # the features' length, beside that of the other late layers together
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
     return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + TINY)
+
+
+def _centres(rows: np.ndarray, count: int) -> np.ndarray:
+    """Spherical k-means. Centres stand for all the images, at the cost of a sample of that size."""
+    centres = rows[:count]
+    for _ in range(_ROUNDS if len(rows) > count else 0):
+        sums = 1e-3 * centres  # one that no image chooses stays where it is
+        for part in np.array_split(rows, -(-len(rows) // 1000)):
+            np.add.at(sums, (part @ centres.T).argmax(1), part)
+        centres = _unit(sums)
+    return centres
 
 
 class Neighbours(Score):
@@ -39,7 +51,7 @@ class Neighbours(Score):
         rows, classes = _unit(sample.of(taps) * self._gains), len(np.unique(sample.predicted))
         rank, size = _SMALL if classes <= 32 else _LARGE
         self._axes = principal_axes(rows, rank)[0]
-        self._bank = _unit(rows[:size] @ self._axes).T
+        self._bank = _centres(_unit(rows @ self._axes), size).T
         self._count = int(np.clip(self._bank.shape[1] // (classes * 40), 1, 5))
 
     def reference(self, records: Records) -> np.ndarray:
