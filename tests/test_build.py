@@ -196,11 +196,13 @@ def test_the_report_in_a_browser(whole, width, tool, tmp_path):
     assert found == {"spills": False, "scripts": 0, "broken": 0, "parts": 6, "named": True}
 
 
-def test_the_users_own_files_are_never_replaced(project, refused, tmp_path):
+def test_the_users_own_files_are_never_replaced(project, tmp_path):
     (tmp_path / "build").mkdir()
     for name in ("fmeda.csv", "hardened.onnx"):
         (tmp_path / "build" / name).write_text("mine")
     nnarmor.build(project(""))
     shutil.rmtree(tmp_path / "build/stages")
     assert nnarmor.build(project("")).ran and (tmp_path / "build/fmeda.csv").read_text() == "mine"
-    assert "would be lost" in refused("build", project("[harden]"))
+    with pytest.raises(nnarmor.InputError, match="would be lost"):
+        nnarmor.build(project("[harden]"))
+    assert (tmp_path / "build/hardened.onnx").read_text() == "mine"

@@ -65,8 +65,8 @@ def wins(spec, x, y, model, **options):
     outcomes = list(
         parse_attack(spec).run(Target(subject), subject.images((x, y)), np.arange(len(x)), 0, spec)
     )
-    return sum(o.tried for o in outcomes), *(
-        np.concatenate([getattr(o.wins, part) for o in outcomes]) for part in ("rows", "x")
+    return sum(o.right.sum() for o in outcomes), *(
+        np.concatenate([getattr(o.batch, part)[o.won] for o in outcomes]) for part in ("rows", "x")
     )
 
 

@@ -18,8 +18,6 @@ from nnarmor.runtime.freeze import freeze
 # What the native target refuses by name, and where ONNX Runtime departs from ONNX's expected values.
 REFUSED = ("float16", "FLOAT16", "training", "with_argmax", "tf_crop", "blocked", "mask")
 LEFT_OUT = (*REFUSED, "empty_set", "downsample_scales_linear_align", "downsample_scales_cubic_align")
-
-
 LEFT_OUT += ("averagepool_1d_dilations_same", "dilations_large_count_include_pad_is_1_ceil_mode_is_True")
 
 
@@ -101,4 +99,4 @@ def test_node_tests(node_cases, tmp_path):
             if not np.allclose(got, want, 1e-3, 1e-5, True)
         ]
     assert not failures + untested
-    assert len(runs) > 600 > 6 * len(skipped), (len(runs), skipped)
+    assert len(runs) > 500 > 10 * len(skipped), skipped

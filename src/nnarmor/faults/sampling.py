@@ -14,7 +14,7 @@ _GROWTH = 4  # a round at most multiplies the sample by this, since the pilot's 
 
 def paper_size(sites: int, margin: float, confidence: float) -> int:
     """The worst case of Leveugle et al., for a failure rate of one half."""
-    z = float(ndtri((1 + confidence) / 2))
+    z = math.ceil(1000 * ndtri((1 + confidence) / 2)) / 1000  # as tables give it: 1.96
     return min(sites, math.ceil(sites / (1 + margin**2 * (sites - 1) / (z**2 / 4))))
 
 

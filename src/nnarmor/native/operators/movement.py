@@ -15,14 +15,8 @@ from nnarmor.graph.frozen import fixed
 from nnarmor.native import text
 from nnarmor.native.program import Program, Tensor, UnsupportedError, rule
 
-VIEWS = (
-    "Identity",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Dropout",
-)  # they share their input's memory
+# They share their input's memory.
+VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout")
 
 
 @rule(*VIEWS, fixed_from=1)
