@@ -44,11 +44,9 @@ def gate():
     square("sanitizer alone", hardened(), gate=True, memory=0)
     square("gate", hardened(), gate=True)
     x = test_images("cifar10", slice(2000, None))[0].transpose(0, 3, 1, 2).astype("float32", "C") / 255
-    door, session, times = (
-        nnarmor.Gate(hardened(), seed=0),
-        open_subject(hardened(), None).session(threads=1),
-        [],
-    )
+    door = nnarmor.Gate(hardened(), seed=0)
+    session = open_subject(hardened(), None).session(threads=1)
+    times = []
     for image in x[:, None]:
         marks = [
             time.perf_counter(),
@@ -147,10 +145,8 @@ def oracle():
     s = open_subject(model_path("resnet20"), None)
     images, feed = s.images(test_images("cifar10", slice(1000))), s.images(SEEDS).held(None, 0).feed
     panel, head = Panel(s, images, np.arange(1000), 0), s.layers[-1]
-    features, labels = (
-        torch.from_numpy(panel._see(images.held(None, 0).feed).features),
-        torch.from_numpy(images.labels),
-    )
+    features = torch.from_numpy(panel._see(images.held(None, 0).feed).features)
+    labels = torch.from_numpy(images.labels)
     seen, module = panel._see(feed), TorchModel(s.model)
     z, logits = torch.from_numpy(seen.features), torch.from_numpy(seen.logits)
     w, b = (torch.tensor(s.constant(v)) for v in s.model.graph.node(head.name).inputs[1:])

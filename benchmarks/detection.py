@@ -84,10 +84,8 @@ def joined(models: list[ir.Model]) -> tuple[Session, list[str]]:
     union, names = models[0].clone(), [SCORE]
     shared = {n: v for n, v in walk.values_by_name(union.graph).items() if not n.startswith("nnarmor")}
     for model in models[1:]:
-        b, nodes = (
-            Builder(union, "variant"),
-            [n for n in model.graph if (n.name or "").startswith("nnarmor/")],
-        )
+        b = Builder(union, "variant")
+        nodes = [n for n in model.graph if (n.name or "").startswith("nnarmor/")]
         inputs = {v for node in nodes for v in node.inputs if v and v.producer() not in nodes}
         twins = {v: shared.get(v.name) or b.constant(v.const_value.numpy(), v.dtype.numpy()) for v in inputs}
         names.append(b.copy(nodes, twins)[walk.values_by_name(model.graph)[SCORE]].name)

@@ -72,16 +72,12 @@ def pytorchfi_seconds(subject, feed, each=8):
 
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    model, x, rng, task = (
-        as_module(subject),
-        torch.from_numpy(feed["image"]),
-        np.random.default_rng(0),
-        subject.task,
-    )
-    injector, clean = (
-        fault_injection(model, 1, [3, 416, 416]),
-        task.read({"detections": model(x).numpy()}, Criteria()),
-    )
+    model = as_module(subject)
+    x = torch.from_numpy(feed["image"])
+    rng = np.random.default_rng(0)
+    task = subject.task
+    injector = fault_injection(model, 1, [3, 416, 416])
+    clean = task.read({"detections": model(x).numpy()}, Criteria())
     assert len(clean[0]) == 3
     start = time.perf_counter()
     for layer, convolution in [*enumerate(model.convolutions)] * each:
@@ -97,10 +93,8 @@ def speed(to_margin=False):
     subject = open_subject(YOLO, None)
     feed, session = subject.images(DOG).held(1, 0).feed, subject.session(threads=1)
     inference = np.median([seconds_of(lambda: session.run(feed)) for _ in range(20)])
-    peer, ours = (
-        pytorchfi_seconds(subject, feed),
-        nnarmor.inject(YOLO, DOG, **{} if to_margin else {"faults": 256}),
-    )
+    peer = pytorchfi_seconds(subject, feed)
+    ours = nnarmor.inject(YOLO, DOG, **{} if to_margin else {"faults": 256})
     peer, each = (peer + pytorchfi_seconds(subject, feed)) / 2, ours.seconds / ours.faults
     print(
         f"ms: ONNX Runtime {1000 * inference:.1f}, PyTorchFI {1000 * peer:.1f}, "

@@ -54,11 +54,9 @@ def cost():
         ("ResNet-20", RESNET, CIFAR[:16], 2),
     ):
         subject = open_subject(model, None)
-        feed, runtime, plain = (
-            subject.images(data).held(1, 0).feed,
-            subject.session(threads=1),
-            native(model, "plain"),
-        )
+        feed = subject.images(data).held(1, 0).feed
+        runtime = subject.session(threads=1)
+        plain = native(model, "plain")
         pairs = {
             "native, over ONNX Runtime": (runtime, plain),
             "live, over native": (plain, native(model, "live", True)),
@@ -172,14 +170,10 @@ def runtimes():
     import onnx_ir
 
     model, rng = checked(hardened(), CIFAR[:16]), np.random.default_rng(0)
-    proto, x = (
-        onnx_ir.to_proto(model),
-        CIFAR[2000:2020, None].transpose(0, 1, 4, 2, 3).astype("float32", "C") / 255,
-    )
-    noise, weights = (
-        rng.random((5, 1, 3, 32, 32), np.float32),
-        [layer.weight for layer in open_subject(hardened(), None).layers],
-    )
+    proto = onnx_ir.to_proto(model)
+    x = CIFAR[2000:2020, None].transpose(0, 1, 4, 2, 3).astype("float32", "C") / 255
+    noise = rng.random((5, 1, 3, 32, 32), np.float32)
+    weights = [layer.weight for layer in open_subject(hardened(), None).layers]
     heading(
         "Other runtimes",
         ["runtime", "clean: alarms", "clean: faults", "noise: alarms", "flipped weights: flagged"],

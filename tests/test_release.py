@@ -44,10 +44,8 @@ def test_a_stored_model_and_profile(stored):
 
 
 def test_a_stored_checkpoint_campaign_and_search(stored):
-    given, before = (
-        (stored / "model.onnx", stored / "images.npz"),
-        pd.read_parquet(stored / "campaign/faults"),
-    )
+    given = (stored / "model.onnx", stored / "images.npz")
+    before = pd.read_parquet(stored / "campaign/faults")
     assert (
         nnarmor.train(*given, "linf:0.01", epochs=1, checkpoint=stored / "train.checkpoint").resumed_at == 2
     )
@@ -78,10 +76,8 @@ def newer(text):
 
 
 def test_newer_versions_are_refused_by_name(stored, refused):
-    model, given = (
-        onnx.load(stored / "protected.onnx"),
-        (stored / "model.onnx", "--data", stored / "images.npz"),
-    )
+    model = onnx.load(stored / "protected.onnx")
+    given = (stored / "model.onnx", "--data", stored / "images.npz")
     for entry in model.metadata_props:
         entry.value = newer(entry.value)
     onnx.save(model, stored / "protected.onnx")
@@ -169,10 +165,8 @@ def test_a_full_disk_leaves_the_earlier_output_whole(command, small, cli, tmp_pa
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
     assert cli(command, small.model, "-o", tmp_path / "out").status == 0
-    before, arguments = (
-        contents(),
-        [sys.executable, "-B", "-m", "nnarmor", command, small.hardened, "-o", tmp_path / "out"],
-    )
+    before = contents()
+    arguments = [sys.executable, "-B", "-m", "nnarmor", command, small.hardened, "-o", tmp_path / "out"]
     done = subprocess.run(arguments, preexec_fn=nearly_full, capture_output=True, text=True)
     assert (
         (done.returncode, done.stderr.count("\n")) == (2, 1)

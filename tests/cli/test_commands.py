@@ -21,10 +21,8 @@ def pictures(tmp_path):
 
 def test_harden_then_run_remembers_the_preprocessing(cli, small, pictures, tmp_path):
     (tmp_path / "classes.txt").write_text("a\nb\nc\nd\n")
-    flags, out = (
-        ["--bgr", "--mean", "0.01,0,0", "--classes", tmp_path / "classes.txt"],
-        tmp_path / "new" / "h.onnx",
-    )
+    flags = ["--bgr", "--mean", "0.01,0,0", "--classes", tmp_path / "classes.txt"]
+    out = tmp_path / "new" / "h.onnx"
     made = cli("harden", small.model, "--data", small.data, "-o", out, "--json", *flags)
     assert (made.status, made.json["sanitizer"]) == (0, "default")
     assert made.json["false_alarm"] <= 0.01

@@ -22,10 +22,8 @@ SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=30).map(np.array)
 
 @given(SCORES, SCORES)
 def test_auroc_matches_scikit_learn(normal, strange):
-    expected, found = (
-        roc_auc_score([0] * len(normal) + [1] * len(strange), [*normal, *strange]),
-        auroc(normal, strange),
-    )
+    expected = roc_auc_score([0] * len(normal) + [1] * len(strange), [*normal, *strange])
+    found = auroc(normal, strange)
     assert found.value == pytest.approx(expected)
     assert found.low <= found.value <= found.high
     assert np.trapezoid(*roc(normal, strange)[::-1]) == pytest.approx(expected)
@@ -73,10 +71,8 @@ def wins(spec, x, y, model, **options):
 @pytest.mark.parametrize("spec", ["pgd:4/255", "minimal:4/255"])
 def test_wins_are_real_and_the_radius_is_in_pixels(spec):
     net = nets.Net()
-    model, x = (
-        net.model(net.head(net.body(net.Div(net.Add(net.Mul(net.x, 50.0), 100.0), 255.0)))),
-        nets.images(100),
-    )
+    model = net.model(net.head(net.body(net.Div(net.Add(net.Mul(net.x, 50.0), 100.0), 255.0))))
+    x = nets.images(100)
     options = {"pixel_range": (0, 255), "mean": 100, "std": 50}
     y = nets.run(model, (nets.planes(x) * 255 - 100) / 50)["logits"].argmax(1)
     y[:10] = (y[:10] + 1) % 4

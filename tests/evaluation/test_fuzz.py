@@ -12,11 +12,9 @@ SEEDS = nets.images(30, 5)
 
 
 def by_scipy(image, dx, dy, scale, degrees, contrast, brightness, blur):
-    c, s, centre = (
-        np.cos(np.radians(degrees)),
-        np.sin(np.radians(degrees)),
-        (np.array(image.shape[1:]) - 1) / 2,
-    )
+    c = np.cos(np.radians(degrees))
+    s = np.sin(np.radians(degrees))
+    centre = (np.array(image.shape[1:]) - 1) / 2
     matrix = np.array([[c, -s], [s, c]]) / scale
     offset = centre - matrix @ (centre + np.array([dy, dx]))
     x = np.stack(

@@ -142,10 +142,8 @@ def test_int8_weights_of_a_hardened_model(tmp_path):
 
 def test_the_share_that_the_sanitizer_catches(small, tmp_path):
     model, x = onnx.load(small.hardened), nets.planes(X)
-    result, clean = (
-        nnarmor.inject(model, X, tmp_path, faults=20, bits="25,30"),
-        nets.run(model, x)["logits"].argmax(1),
-    )
+    result = nnarmor.inject(model, X, tmp_path, faults=20, bits="25,30")
+    clean = nets.run(model, x)["logits"].argmax(1)
     rows = pd.read_parquet(tmp_path / "faults")
     for row in rows.itertuples():
         y = nets.run(with_weight(model, row), x)

@@ -34,19 +34,15 @@ def test_an_order_is_uniform():
     ],
 )
 def test_the_interval_holds_although_sampling_stops_on_the_data(rates, size, saves):
-    rng, sizes, failing = (
-        np.random.default_rng(0),
-        np.full(8, size),
-        np.rint(size * np.array(rates)).astype(int),
-    )
+    rng = np.random.default_rng(0)
+    sizes = np.full(8, size)
+    failing = np.rint(size * np.array(rates)).astype(int)
     covered, spent = 0, 0
     for _ in range(300):
         counts, hits = np.zeros((2, 8), int)
         while (more := next_counts(sizes, seen := Sums(counts, hits, hits), 0.01, 0.95) - counts).any():
-            hits, counts = (
-                hits + rng.hypergeometric(failing - hits, size - counts - failing + hits, more),
-                counts + more,
-            )
+            hits = hits + rng.hypergeometric(failing - hits, size - counts - failing + hits, more)
+            counts = counts + more
         found = estimate(sizes, seen, 0.95)
         assert max(found.high - found.value, found.value - found.low) <= 0.01 + 1e-12
         covered, spent = covered + (found.low <= failing.mean() / size <= found.high), spent + counts.sum()

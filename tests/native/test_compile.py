@@ -178,10 +178,8 @@ def test_the_makefile_under_sanitizers_and_with_corrupted_weights(
     pattern, diagnostic, sanitizer, small, tmp_path
 ):
     nnarmor.compile(small.hardened, tmp_path, plan=plan(tmp_path, pattern, diagnostic, small.model))
-    expected, make = (
-        execute(tmp_path, X)[0],
-        ["make", "-s", "model", f"CFLAGS=-O0 -Werror -fsanitize={sanitizer}"],
-    )
+    expected = execute(tmp_path, X)[0]
+    make = ["make", "-s", "model", f"CFLAGS=-O0 -Werror -fsanitize={sanitizer}"]
     subprocess.run(make, cwd=tmp_path, check=True)
     fixed = ["setarch", "-R"]  # older sanitizers fail under newer kernels' random layouts
     found, done = execute(tmp_path, X, *fixed)

@@ -26,10 +26,8 @@ def prepared(case):
     model, [(inputs, expected)] = onnx.ModelProto(), case.data_sets
     model.CopyFrom(case.model)
     model.ir_version, model.opset_import[0].version = 10, min(23, max(7, model.opset_import[0].version))
-    node, feed = (
-        model.graph.node[0],
-        {v.name: nets.as_array(x) for v, x in zip(model.graph.input, inputs, strict=True)},
-    )
+    node = model.graph.node[0]
+    feed = {v.name: nets.as_array(x) for v, x in zip(model.graph.input, inputs, strict=True)}
     weights = node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and len(case.name) % 2
     for name in filter(None, node.input[1 if weights else RULES[node.op_type][1] :]):
         model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
@@ -85,10 +83,8 @@ def test_node_tests(node_cases, tmp_path):
     subprocess.run([*command, *kernels, "-lm", "-o", tmp_path / "cases.so"], check=True)
     library, failures = ctypes.CDLL(str(tmp_path / "cases.so")), []
     for n, (name, sources, inputs, expected) in enumerate(runs):
-        inputs, found = (
-            [np.array(x, order="C") for x in inputs],
-            [np.empty_like(y, order="C") for y in expected],
-        )
+        inputs = [np.array(x, order="C") for x in inputs]
+        found = [np.empty_like(y, order="C") for y in expected]
         arrays = [sources.weights(), np.zeros(sources.arena_bytes, np.uint8), *inputs, *found]
         getattr(library, f"case_{n}")(
             (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))

@@ -52,10 +52,8 @@ def tokens(net):
 def test_live_checks_in_plain_onnx_runtime(body, arguments, tmp_path):
     net = nets.Net(**arguments)
     model = net.model(net.head(body(net)))
-    after, x = (
-        protected(model, tmp_path)[0],
-        nets.planes(np.concatenate([nets.images(200, 4), FLAT, X // 50])),
-    )
+    after = protected(model, tmp_path)[0]
+    x = nets.planes(np.concatenate([nets.images(200, 4), FLAT, X // 50]))
     onnx.checker.check_model(after)
     clean = nets.run(after, x)
     np.testing.assert_allclose(clean["logits"], nets.run(model, x)["logits"], atol=1e-4)
@@ -70,10 +68,8 @@ def test_live_checks_in_plain_onnx_runtime(body, arguments, tmp_path):
 
 def test_a_model_of_any_size_is_checked_at_any_size(tmp_path):
     net = nets.Net(("N", 3, "H", "W"))
-    after, x = (
-        protected(net.model(net.head(net.body(net.x))), tmp_path)[0],
-        nets.planes(nets.images(3, side=31)),
-    )
+    after = protected(net.model(net.head(net.body(net.x))), tmp_path)[0]
+    x = nets.planes(nets.images(3, side=31))
     assert not nets.run(after, x)["nnarmor_fault"].any()
     assert nets.run(nets.with_weight(after, SimpleNamespace(tensor="w1", index=3, bit=31)), x)[
         "nnarmor_fault"

@@ -34,10 +34,8 @@ def test_resnet20(shared, cifar, tmp_path):
     [("mnist_cntk", "mnist", "shift", 0.55), ("cifar10_small_tf2onnx", "cifar10", "mirror", 0.2)],
 )
 def test_foreign_models(shared, tmp_path, name, dataset, change, caught):
-    model, (x, y) = (
-        shared / "models" / "foreign" / f"{name}.onnx",
-        np.load(shared / dataset / "test.npz").values(),
-    )
+    model = shared / "models" / "foreign" / f"{name}.onnx"
+    (x, y) = np.load(shared / dataset / "test.npz").values()
     x, y = (array[np.random.default_rng(0).permutation(len(x))] for array in (x, y))
     result = nnarmor.harden(model, x[:3000], validation=x[3000:5000], false_alarm=0.02, thorough=True)
     assert result.second_pass == change

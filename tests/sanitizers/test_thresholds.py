@@ -11,10 +11,8 @@ from nnarmor.sanitizers.thresholds import conformal, expected_rate
 
 @given(st.integers(1, 3000), st.integers(1, 300))
 def test_one_check_takes_the_order_statistic(count, per_mille):
-    scores, rank = (
-        np.random.default_rng(count).normal(size=(count, 1)),
-        math.ceil((count + 1) * (1000 - per_mille) / 1000),
-    )
+    scores = np.random.default_rng(count).normal(size=(count, 1))
+    rank = math.ceil((count + 1) * (1000 - per_mille) / 1000)
     if rank > count:
         with pytest.raises(InputError, match=f"needs {math.ceil(1000 / per_mille) - 1} "):
             conformal(scores, [1], per_mille / 1000)

@@ -69,10 +69,8 @@ def attack(
         raise InputError("Give --samples from 1, and --memory only with --gate.")
     subject = open_deployed(model, data, None, 1, **options)
     door = Gate(subject, None if subject.hardened else data, memory=memory, seed=seed) if gate else None
-    target, images = (
-        Target(subject, check_values(subject.model), door.query if door else None),
-        subject.images(data),
-    )
+    target = Target(subject, check_values(subject.model), door.query if door else None)
+    images = subject.images(data)
     chosen.prepare(target)
     check_preprocessing(subject, images)
     blank, nothing = subject.noise(1)[subject.image.name][:0], np.zeros(0, np.int64)

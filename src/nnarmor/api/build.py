@@ -57,10 +57,8 @@ def _key(project: Project, step: Step, hashes: Hashes) -> str:
 
 def _claim(project: Project, steps: list[Step]) -> list[str]:
     """The names in the folder that are the build's. Nothing of the user's may lie where it writes."""
-    out, names = (
-        project.out,
-        ["report.html", "report.json", *(name for step in steps for name in step.writes)],
-    )
+    out = project.out
+    names = ["report.html", "report.json", *(name for step in steps for name in step.writes)]
     check_writable(out / "report.html")
     for path in (project.model, *(one.path for one in project.data.values())):
         if out.is_relative_to(path) or any(path.is_relative_to(out / name) for name in names):
@@ -144,10 +142,8 @@ def build(project: PathLike) -> Built:
         stamps[step.name] = stamp
         for line in stamp.warnings:
             warn(line)
-    results, written = (
-        {name: stamp.result for name, stamp in stamps.items()},
-        [n for step in steps for n in step.writes],
-    )
+    results = {name: stamp.result for name, stamp in stamps.items()}
+    written = [n for step in steps for n in step.writes]
     if FMEDA in owned and FMEDA not in written:
         (p.out / FMEDA).unlink(missing_ok=True)  # it would speak of another artefact
     listed = {"project": hashes(p.path), f"model {p.model.name}": hashes(p.model)}

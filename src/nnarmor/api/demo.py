@@ -101,10 +101,8 @@ def demo(out: PathLike = "demo", *, seed: int = 0) -> Demo:
             attack='attack = ["pgd:0.3"]\n' * bool(torch),
         )
         (folder / "demo.toml").write_text(text)
-    built, skipped = (
-        build(Path(out, "demo.toml")),
-        ["train", "verify"] * (not torch) + ["compile"] * (not compiler),
-    )
+    built = build(Path(out, "demo.toml"))
+    skipped = ["train", "verify"] * (not torch) + ["compile"] * (not compiler)
     report, project, model, hardened, *images = (
         str(Path(out, name))
         for name in ("report.html", "demo.toml", "model.onnx", "hardened.onnx", "digit.png", "photo.png")

@@ -55,10 +55,8 @@ def diagnostics(
 
     `docs/faults.md` describes each option.
     """
-    start, names = (
-        time.monotonic(),
-        list(dict.fromkeys([only] if isinstance(only, str) else only or DIAGNOSTICS)),
-    )
+    start = time.monotonic()
+    names = list(dict.fromkeys([only] if isinstance(only, str) else only or DIAGNOSTICS))
     choice("--operands", operands, ("real", "zeros"))
     choice("--device", device, DEVICES)
     for name in names:

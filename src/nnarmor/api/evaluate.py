@@ -139,10 +139,8 @@ def evaluate(
 
     feed, record = next(images.batches()).feed, SanitizerRecord.find(subject.model)
     costs, one_image = _costs(subject, plain, feed), judge.session.pieces(feed, subject.batch or 1, 1)[0]
-    judged, anomalous = (
-        ~np.isin(clean._rows, fitted),
-        {s.name: (s, strange[s.name]) for s in sets[: len(strange)]},
-    )
+    judged = ~np.isin(clean._rows, fitted)
+    anomalous = {s.name: (s, strange[s.name]) for s in sets[: len(strange)]}
     assert clean.alarms is not None
     result = Evaluation(
         false_alarm=clean.alarms.value,

@@ -45,10 +45,8 @@ def _check_plan(faults: int | None, margin: float | None, confidence: float, sam
 
 def _announce(design: Design, work: dict[str, Workload], workers: int) -> None:
     """A fault costs about the layers from the next but one, and a little for the rest."""
-    times, ledgers = (
-        [one.seconds for one in work.values()],
-        [Ledger(design, n) for n in range(len(design.layers))],
-    )
+    times = [one.seconds for one in work.values()]
+    ledgers = [Ledger(design, n) for n in range(len(design.layers))]
     costs = [0.8 * sum(times[list(work).index(one.name) + 2 :]) + 0.04 * sum(times) for one in ledgers]
     least = [sum(piece.count for piece in one.next_round()) for one in ledgers]
     plans = least, [max(n, one.worst_case) for n, one in zip(least, ledgers, strict=True)]

@@ -131,10 +131,8 @@ def protect(
     The model is written, to `out` or by `save`, whether or not the demand is `met`. `docs/faults.md`
     describes each option.
     """
-    start, demand = (
-        time.monotonic(),
-        check_demand(coverage, sil, hft, budget, pattern, target, device, safety_time),
-    )
+    start = time.monotonic()
+    demand = check_demand(coverage, sil, hft, budget, pattern, target, device, safety_time)
     in_onnx = demand.target == "onnx"
     if faults is not None and faults < 1:
         raise InputError(f"--faults is {faults}: give at least 1.")

@@ -110,10 +110,8 @@ def run(
         images = subject.images(source, labelled=False)
         for batch in images.batches(label="Running"):
             outputs = session.run(batch.feed)
-            answers, alarms = (
-                task.read(outputs, criteria),
-                outputs.get(ALARM, np.zeros(len(batch.rows), bool)),
-            )
+            answers = task.read(outputs, criteria)
+            alarms = outputs.get(ALARM, np.zeros(len(batch.rows), bool))
             for key, column in _columns(subject, outputs, answers).items():
                 columns[key].extend(column)
             for i, (row, alarm) in enumerate(zip(batch.rows, alarms, strict=True)):

@@ -29,11 +29,9 @@ class Network:
         self, subject: Subject, model: Callable[..., Tensor], real: bool, device: torch.device | str = "cpu"
     ) -> None:
         self.subject, self.device = subject, device
-        self.classifier, image, scale = (
-            subject.need_classifier("Certification"),
-            subject.image,
-            subject.pixels,
-        )
+        self.classifier = subject.need_classifier("Certification")
+        image = subject.image
+        scale = subject.pixels
         self._inputs = walk.fed_inputs(subject.model.graph)
         position = [value.name for value in self._inputs].index(image.name)
         gain, offset = (to_tensor(part).to(device) for part in (scale.gain, scale.offset))

@@ -58,10 +58,8 @@ def _gradients(weights: list[np.ndarray], x: np.ndarray, labels: np.ndarray) -> 
         (patches, y, shape), stride = saved[index], _STRIDES[index]
         error = (grad * (y > 0)).reshape(len(patches), -1)
         result = [patches.T @ error, error.sum(0), *result]
-        spread, grad = (
-            (error @ weights[2 * index].T).reshape(*y.shape[:3], -1, 3, 3),
-            np.zeros(shape, np.float32),
-        )
+        spread = (error @ weights[2 * index].T).reshape(*y.shape[:3], -1, 3, 3)
+        grad = np.zeros(shape, np.float32)
         for i, j in np.ndindex(3, 3):
             grad[:, i : i + shape[1] - 2 : stride, j : j + shape[2] - 2 : stride] += spread[..., i, j]
         grad = grad[:, 1:-1, 1:-1]

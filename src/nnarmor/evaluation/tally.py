@@ -43,9 +43,7 @@ class SetResult:
     severity: int | None = None
     _scores: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
     _rows: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
-    _others: np.ndarray = field(
-        default_factory=lambda: np.zeros(0), repr=False
-    )  # the baselines' scores, flat
+    _others: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)  # baselines' scores, flat
     _examples: list[Example] = field(default_factory=list, repr=False)
 
 
@@ -93,10 +91,8 @@ class Tally:
         for alarm in (False, True):
             room = _EXAMPLES - sum(example.alarm == alarm for example in self._examples)
             for i in np.flatnonzero(alarms == alarm)[:room]:
-                name, picture = (
-                    self._images.source.item_name(batch.rows[i]),
-                    subject.pixels.viewable(batch.x[i : i + 1])[0],
-                )
+                name = self._images.source.item_name(batch.rows[i])
+                picture = subject.pixels.viewable(batch.x[i : i + 1])[0]
                 answer = None
                 if subject.task.name != "values":
                     answer = subject.task.describe(answers[i], subject.class_name)

@@ -58,10 +58,8 @@ class Ledger:
                     for n, part in ((1, seen.total), (2, seen.squares))
                 ),
             )
-            self._before, self._after = (
-                self._after,
-                next_counts(self.sizes, seen, design.margin or 1, design.confidence),
-            )
+            self._before = self._after
+            self._after = next_counts(self.sizes, seen, design.margin or 1, design.confidence)
         self.planned = int(self._after.sum()) if self._stratified else self.worst_case
         firsts = range(start, self.planned, design.piece)
         return [Piece(self.number, first, min(design.piece, self.planned - first)) for first in firsts]

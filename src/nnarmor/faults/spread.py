@@ -50,12 +50,10 @@ class Spread:
 
 class _Rewriter:
     def __init__(self, model: ir.Model, facts: Facts, changed: set[ir.Value], differences: bool) -> None:
-        self.b, self.facts, self._changed, self._differences = (
-            Builder(model, "fault"),
-            facts,
-            changed,
-            differences,
-        )
+        self.b = Builder(model, "fault")
+        self.facts = facts
+        self._changed = changed
+        self._differences = differences
         self.live = walk.downstream(model.graph, walk.fed_inputs(model.graph), shapes=True)
         self.partial: dict[ir.Value, _Partial] = {}
         self.replaced: dict[ir.Value, ir.Value] = {}

@@ -19,9 +19,8 @@ from nnarmor.runtime.session import Session
 from nnarmor.runtime.subject import ALARM, FAULT, Subject
 from nnarmor.runtime.tasks.task import Changes, Criteria, Outputs
 
-Criterion = Callable[
-    [Outputs, Outputs], Any
-]  # one image's outputs without and with the fault: has it failed?
+# Given one image's outputs without and with the fault: has it failed?
+Criterion = Callable[[Outputs, Outputs], Any]
 
 COUNTS = ("failed", "false_negatives", "false_positives", "objects", "caught", "flagged")
 _BATCH_VALUES = 2**20  # of the largest value, for the images that run together

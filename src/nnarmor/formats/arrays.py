@@ -119,12 +119,10 @@ class ArrayPart:
     shape: tuple[int, ...]
 
     def __init__(self, array: "Array", start: int, stop: int) -> None:
-        self._array, self._start, self.dtype, self.shape = (
-            array,
-            start,
-            array.dtype,
-            (stop - start, *array.shape[1:]),
-        )
+        self._array = array
+        self._start = start
+        self.dtype = array.dtype
+        self.shape = (stop - start, *array.shape[1:])
 
     def take(self, groups: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return self._array.take(rows + self._start for rows in groups)

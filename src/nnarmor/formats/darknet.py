@@ -149,10 +149,8 @@ class _Network:
         return _Map(self._activated(s, y, "linear"), x.channels, *x.size)
 
     def upsample(self, s: Section, x: _Map) -> _Map:
-        n, how = (
-            s.whole("stride", 2),
-            {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
-        )
+        n = s.whole("stride", 2)
+        how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         y = self.b.op("Resize", x.value, None, np.array([1, 1, n, n]), mode="nearest", **how)
         return _Map(y, x.channels, n * x.height, n * x.width)
 

@@ -14,12 +14,8 @@ from nnarmor.graph.products import Geometry
 from nnarmor.kernels.catalogue import NO_FAULT, RegisterFault, Signature, number
 from nnarmor.kernels.libraries import library
 
-INSTRUCTIONS = {
-    "reference": 16,
-    "avx2": 16,
-    "avx512": 64,
-    "neon": 16,
-}  # and the pixels across each one's tile
+# Each instruction set, and the pixels across its tile.
+INSTRUCTIONS = {"reference": 16, "avx2": 16, "avx512": 64, "neon": 16}
 MOST_THREADS = 64
 
 Call = Callable[[], tuple[np.ndarray, Signature]]

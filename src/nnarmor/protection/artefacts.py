@@ -62,11 +62,9 @@ class InOnnx(Artefact):
     def __init__(self, subject: Subject, feed: Feed) -> None:
         require_checkable(subject, subject.layers)
         super().__init__(subject, feed)
-        self.twin, self.plain, self._fits = (
-            subject,
-            subject.session(threads=1),
-            fit_checks(subject, self.layers, feed),
-        )
+        self.twin = subject
+        self.plain = subject.session(threads=1)
+        self._fits = fit_checks(subject, self.layers, feed)
         self._struck: tuple[str, Suffix, Session] | None = None
 
     def options(self, pattern: str, saved: Survey | None, seed: int) -> dict[str, list[Option]]:

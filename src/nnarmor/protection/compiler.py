@@ -35,10 +35,8 @@ def _roles(subject: Subject) -> Roles:
     if classifier:
         answer, kind = classifier.scores, "classify"
     else:
-        answer, kind = (
-            task.values[0],
-            task.layout if isinstance(task, Detector) and task.layout != "corners" else "values",
-        )
+        answer = task.values[0]
+        kind = task.layout if isinstance(task, Detector) and task.layout != "corners" else "values"
     threshold = 0.5 if classifier and classifier.separate else 0.0
     return Roles(answer, kind, threshold, ALARM, SCORE, FAULT, explainer.taps, kept)
 
@@ -103,10 +101,8 @@ class Compiler:
                 f'The kernel cannot run {some(off)}, so no diagnostic can: give those "none" in a plan.'
             )
         test = [self._test_feed(feed)[walk.name_of(value)] for value in self.frozen.model.graph.inputs]
-        sources, periodic = (
-            Sources(self.program, self._roles, plan, test),
-            bool(plan and plan.pattern == "periodic"),
-        )
+        sources = Sources(self.program, self._roles, plan, test)
+        periodic = bool(plan and plan.pattern == "periodic")
         write_sources(folder, sources, self._prefix)
         manifest, cross = self._describe(folder, plan), self.cross and not for_host
         with tempfile.TemporaryDirectory() as work:

@@ -33,13 +33,13 @@ def protection_fmeda(
 ) -> str:
     rows = []
     for t in tallies:
-        counts, note = (
-            (t.safe, t.detected, t.undetected),
+        counts = (t.safe, t.detected, t.undetected)
+        note = (
             "in the artefact"
             if t.site == "weights"
             else "simulated"
             if pattern == "live"
-            else "by construction",
+            else "by construction"
         )
         shares = (f"{count / t.faults:.6f}" if t.faults else "" for count in counts)
         rows.append(

@@ -123,11 +123,9 @@ class _Checks:
 
     def convolution(self, layer: Layer, node: ir.Node, fit: Fit) -> tuple[ir.Value, ir.Value]:
         b, s, x = self.b, self.subject, self.values[layer.input]
-        weights, shape, settings = (
-            s.constant(walk.operand(node, 1)).astype(np.float64),
-            s.facts[layer.output].shape,
-            walk.settings(node),
-        )
+        weights = s.constant(walk.operand(node, 1)).astype(np.float64)
+        shape = s.facts[layer.output].shape
+        settings = walk.settings(node)
         bias = s.constant(given).astype(np.float64) if (given := walk.optional(node, 2)) else np.zeros(1)
         groups, sized, transposed = settings.pop("group", 1), s.image.size is not None, node.op_type != "Conv"
         grouped = weights if transposed else weights.reshape(groups, -1, *weights.shape[1:])

@@ -40,10 +40,8 @@ def _build(
     artefact: Artefact, demand: Demand, chosen: dict[str, Option], work: Path, run_seconds: float
 ) -> Built:
     layers = {name: option.diagnostic for name, option in chosen.items()}
-    plan, folder = (
-        Plan(pattern=demand.pattern, layers=layers, model=artefact.subject.identity),
-        Path(tempfile.mkdtemp(dir=work)),
-    )
+    plan = Plan(pattern=demand.pattern, layers=layers, model=artefact.subject.identity)
+    folder = Path(tempfile.mkdtemp(dir=work))
     session, batch = artefact.build(plan, folder), artefact.subject.batch or 1
     seconds = min(10, max(_TIMING_SECONDS, 2 * _TIMING_RUNS * run_seconds))
     cost = compare_sessions(artefact.plain, session, artefact.first, batch, seconds)
@@ -83,10 +81,8 @@ def plan_and_build(
         chosen = (
             within(options, danger, spare) if attempt < _TRIES - 1 else dict.fromkeys(options, UNPROTECTED)
         )
-        built, spent = (
-            _build(artefact, demand, chosen, work, run_seconds),
-            sum(o.seconds for o in chosen.values()),
-        )
+        built = _build(artefact, demand, chosen, work, run_seconds)
+        spent = sum(o.seconds for o in chosen.values())
         if built.ratio <= demand.budget or not spent:
             break
         spare = spent * min(0.9, 0.95 * (demand.budget - 1) / (built.ratio - 1))

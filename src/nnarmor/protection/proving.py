@@ -78,12 +78,10 @@ class _Campaign:
     def __init__(
         self, artefact: Artefact, session: Session, plan: Plan, criteria: Criteria, seed: int
     ) -> None:
-        self._artefact, self._plan, self._criteria, self._rng = (
-            artefact,
-            plan,
-            criteria,
-            np.random.default_rng([seed, 1]),
-        )
+        self._artefact = artefact
+        self._plan = plan
+        self._criteria = criteria
+        self._rng = np.random.default_rng([seed, 1])
         self._twin, self._task, self._session = artefact.twin, artefact.subject.task, session
         self._feeds = session.pieces(artefact.feed, self._twin.batch or 1)
         self._trials = Trials(
@@ -134,10 +132,8 @@ class _Campaign:
             anyway, flagged = self._rng.random() < share, False
             if failed or anyway:
                 failed, flagged = self._struck(layer, fault, image)
-                self.any_tried, self.any_flagged = (
-                    self.any_tried + anyway,
-                    self.any_flagged + (anyway and flagged),
-                )
+                self.any_tried = self.any_tried + anyway
+                self.any_flagged = self.any_flagged + (anyway and flagged)
             self._count(layer, "weights", failed, flagged)
             yield
 

@@ -140,10 +140,8 @@ def survey(
     with progress("Measuring", count * len(names), logged=True) as advance:
         for one in operands:
             g, found = one.geometry, {}
-            costs, (a, b) = (
-                list(time_diagnostics(timed, one, names)),
-                one.matrices(int(rng.integers(g.groups))),
-            )
+            costs = list(time_diagnostics(timed, one, names))
+            (a, b) = one.matrices(int(rng.integers(g.groups)))
             if zeros:
                 a, b = np.zeros_like(a[:, :_PAPER_DEPTH]), np.zeros_like(b[:_PAPER_DEPTH])
             for name, cost in zip(names, costs, strict=True):

@@ -25,12 +25,10 @@ Values = dict[str, np.ndarray]
 
 class _Layer:
     def __init__(self, frozen: Frozen, name: str, node: Any, kernel: Cuda, copies: int) -> None:
-        self.name, self.input, self.output, self._kernel = (
-            name,
-            node.inputs[0].name,
-            node.outputs[0].name,
-            kernel,
-        )
+        self.name = name
+        self.input = node.inputs[0].name
+        self.output = node.outputs[0].name
+        self._kernel = kernel
         weights, self._shape = np.asarray(fixed(node.inputs[1])), frozen.facts[self.output].shape
         product = find_product(node, frozen.facts[self.input].shape, weights.shape, self._shape)
         assert product is not None

@@ -40,10 +40,8 @@ def dimensions(subject: Subject, layer: Layer) -> tuple[int, int, int]:
 def find_products(subject: Subject, layers: Sequence[Layer]) -> dict[str, Product]:
     values, found = walk.values_by_name(subject.model.graph), {}
     for layer in layers:
-        node, shapes = (
-            walk.producer(values[layer.output]),
-            (subject.facts[n].shape for n in (layer.input, layer.weight, layer.output)),
-        )
+        node = walk.producer(values[layer.output])
+        shapes = (subject.facts[n].shape for n in (layer.input, layer.weight, layer.output))
         if node.inputs[0] is values[layer.input] and (product := find_product(node, *shapes)):
             found[layer.name] = product
     if odd := [f"{layer.name} ({layer.op_type})" for layer in layers if layer.name not in found]:

@@ -60,10 +60,8 @@ class Gate:
         self._size = size or 0
         self._verdicts: dict[tuple[Hashable, bytes], bool] = {}
         self._session, self._like = s.session(threads=1), s.noise(1)
-        self._counts, self._lock = (
-            Counter(dict.fromkeys(("answered", "alarm", "fault", "repeat"), 0)),
-            threading.Lock(),
-        )
+        self._counts = Counter(dict.fromkeys(("answered", "alarm", "fault", "repeat"), 0))
+        self._lock = threading.Lock()
 
     @property
     def counts(self) -> dict[str, int]:

@@ -72,10 +72,8 @@ def _all(project: Project, results: Results) -> Iterator[Finding]:
     if "verify" in results:
         error = results["verify"].get("intervals", {}).get("verified_error")
         certified = error and {"value": 1 - error["value"], "low": 1 - error["high"]}
-        name, why = (
-            f"certified: {project.stages['verify']['property']}",
-            "A quantised model cannot be proved.",
-        )
+        name = f"certified: {project.stages['verify']['property']}"
+        why = "A quantised model cannot be proved."
         if error and results["verify"]["unlabelled"] and "certified_accuracy" in wanted:
             certified, why = None, "Some of the verified images have no label."
         yield _rate(name, "at least", wanted.get("certified_accuracy"), certified, why)

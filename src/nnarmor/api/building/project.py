@@ -166,8 +166,6 @@ def read_project(source: PathLike) -> Project:
         if part not in data and stages.keys() & users:
             raise InputError(f'{name} needs {part} images: write {part} = "images/" under [data].')
     model = existing(_path(top["model"], folder, f"{name}, model"), "model")
-    out, ordered = (
-        _path(top.get("out", "build"), folder, f"{name}, out"),
-        {s: stages[s] for s in STAGES if s in stages},
-    )
+    out = _path(top.get("out", "build"), folder, f"{name}, out")
+    ordered = {s: stages[s] for s in STAGES if s in stages}
     return Project(path, model, out, seed, data, options("preprocessing"), ordered, demands)

@@ -40,10 +40,8 @@ class Examples:
             file.flush()
             self.labels = torch.from_numpy(np.concatenate(labels))
             self._pixels = np.memmap(file, np.float32, "r", shape=(len(self.labels), *pixels.shape[1:]))
-        self._others, self.digest = (
-            [torch.cat(parts) for parts in zip(*others, strict=True)],
-            digest.hexdigest(),
-        )
+        self._others = [torch.cat(parts) for parts in zip(*others, strict=True)]
+        self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.labels)

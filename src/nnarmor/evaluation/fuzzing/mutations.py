@@ -83,10 +83,8 @@ def apply(pixels: np.ndarray, changes: np.ndarray) -> np.ndarray:
     y, x = (np.arange(n, dtype=np.float32) - (n - 1) / 2 for n in (height, width))
     y, x = y[:, None] - dy, x - dx
     cos, sin = np.cos(np.radians(degrees)) / scale, np.sin(np.radians(degrees)) / scale
-    down, across = (
-        (cos * y - sin * x + (height - 1) / 2).clip(0, height - 1),
-        (sin * y + cos * x + (width - 1) / 2).clip(0, width - 1),
-    )
+    down = (cos * y - sin * x + (height - 1) / 2).clip(0, height - 1)
+    across = (sin * y + cos * x + (width - 1) / 2).clip(0, width - 1)
     top, left = np.floor(down), np.floor(across)
     flat = pixels.transpose(1, 0, 2, 3).reshape(channels, -1)
     at = (top.astype(np.int64) + height * np.arange(count)[:, None, None]) * width + left.astype(np.int64)

@@ -46,10 +46,8 @@ class Oracle:
             warn("The native model has no sanitizer, and so no taps: the search runs without coverage.")
         else:
             probes, taps = Probes(subject), layer_taps(subject)
-            self._taps, self.widths = (
-                walk.name_of(read_taps(probes.b, subject.facts, taps)),
-                [t.neurons for t in taps],
-            )
+            self._taps = walk.name_of(read_taps(probes.b, subject.facts, taps))
+            self.widths = [t.neurons for t in taps]
             self._tapped = Session(probes.model, subject.batch, [*wanted, self._taps])
         if against:
             classes = [one.classifier and one.classifier.classes for one in (subject, against)]

@@ -63,10 +63,8 @@ class Search:
             seeds, parents = goals // classes, self.best.reshape(-1, WIDTH)[goals].astype(np.float64)
             if len(self.queue):
                 queued = self.queue[rng.integers(len(self.queue), size=count)]
-                seeds[how < _COVERING], parents[how < _COVERING] = (
-                    queued[how < _COVERING, 0],
-                    queued[how < _COVERING, 1:],
-                )
+                seeds[how < _COVERING] = queued[how < _COVERING, 0]
+                parents[how < _COVERING] = queued[how < _COVERING, 1:]
         return seeds, np.where((how > 1 - _FRESH)[:, None], corners(count, rng), mutated(parents, rng))
 
     def learn(

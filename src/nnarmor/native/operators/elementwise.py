@@ -144,10 +144,8 @@ def quantisation(p: Program, node: ir.Node) -> None:
     if walk.attribute(node, "block_size"):
         raise UnsupportedError("in blocks")
     (x, *rest), y = _inputs(p, node), p.write(node.outputs[0])
-    inputs, zero = (
-        [x, *(along(t, walk.attribute(node, "axis", 1), max(1, len(x.shape))) for t in rest)],
-        "c" * (len(rest) > 1) or "0",
-    )
+    inputs = [x, *(along(t, walk.attribute(node, "axis", 1), max(1, len(x.shape))) for t in rest)]
+    zero = "c" * (len(rest) > 1) or "0"
     if node.op_type == "DequantizeLinear":
         return apply(p, node, f"(float)(a - {zero}) * b", inputs, y)
     low, high = np.iinfo(y.dtype).min, np.iinfo(y.dtype).max
@@ -158,10 +156,8 @@ def quantisation(p: Program, node: ir.Node) -> None:
 def batch_norm(p: Program, node: ir.Node) -> None:
     if walk.attribute(node, "training_mode"):
         raise UnsupportedError("in training mode")
-    x, (scale, bias, mean, variance) = (
-        p.read(node.inputs[0]),
-        (np.float64(1) * np.asarray(fixed(v)) for v in node.inputs[1:]),
-    )
+    x = p.read(node.inputs[0])
+    (scale, bias, mean, variance) = (np.float64(1) * np.asarray(fixed(v)) for v in node.inputs[1:])
     gain = scale / np.sqrt(variance + walk.attribute(node, "epsilon", 1e-5))
     terms = [along(p.constant(term.astype(x.dtype)), 1, len(x.shape)) for term in (gain, bias - mean * gain)]
     apply(p, node, "a * b + c", [x, *terms])

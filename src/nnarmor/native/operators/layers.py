@@ -154,10 +154,8 @@ def transposed_convolution(p: Program, node: ir.Node) -> None:
 
 def _plain_product(p: Program, node: ir.Node, y: Tensor) -> None:
     a, b, settings = p.read(node.inputs[0]), p.read(node.inputs[1]), walk.settings(node)
-    left, right = (
-        (1, *a.shape) if len(a.shape) == 1 else a.shape,
-        (*b.shape, 1) if len(b.shape) == 1 else b.shape,
-    )
+    left = (1, *a.shape) if len(a.shape) == 1 else a.shape
+    right = (*b.shape, 1) if len(b.shape) == 1 else b.shape
     turns = [-1 if settings.get(key) else 1 for key in ("transA", "transB")]
     (m, k), n = left[-2:][:: turns[0]], right[-2:][:: turns[1]][1]
     batch = np.broadcast_shapes(left[:-2], right[:-2])
@@ -175,11 +173,9 @@ def _plain_product(p: Program, node: ir.Node, y: Tensor) -> None:
 
 @rule("Gemm", "MatMul")
 def dense(p: Program, node: ir.Node) -> None:
-    alpha, beta, term = (
-        walk.attribute(node, "alpha", 1.0),
-        walk.attribute(node, "beta", 1.0),
-        walk.optional(node, 2),
-    )
+    alpha = walk.attribute(node, "alpha", 1.0)
+    beta = walk.attribute(node, "beta", 1.0)
+    term = walk.optional(node, 2)
     product, shape, bias = _product(p, node), p.shape(node.outputs[0]), fixed(term)
     if product and node.name not in p.layers and product.geometry.pixels < _FEW_ROWS:
         product = None

@@ -34,10 +34,8 @@ def _copy(p: Program, node: ir.Node, x: Tensor, y: Tensor, places: np.ndarray, f
     axes = range(places.ndim)
     spans = [np.flatnonzero((places >= 0).any(tuple(set(axes) - {axis}))) for axis in axes]
     box, steps = places[tuple(slice(span[0], span[-1] + 1) for span in spans)], text.strides(y.shape)
-    start, corner = (
-        int(box.flat[0]),
-        sum(int(span[0]) * step for span, step in zip(spans, steps, strict=True)),
-    )
+    start = int(box.flat[0])
+    corner = sum(int(span[0]) * step for span, step in zip(spans, steps, strict=True))
     lines = [box.flat[::step][:n] - start for n, step in zip(box.shape, text.strides(box.shape), strict=True)]
     if (box < 0).any() or not np.array_equal(box, start + sum(np.ix_(*lines))):
         copy = f"y[i] = places[i] < {x.size}u ? x[places[i]] : {text.literal(fill, y.dtype)};"
@@ -56,22 +54,18 @@ def _copy(p: Program, node: ir.Node, x: Tensor, y: Tensor, places: np.ndarray, f
             if not even[a]
         ]
         terms = [names[a] if even[a] else f"at{a}[{names[a]}]" for a in axes]
-        to, source = (
-            text.index(names, steps),
-            text.index(terms, [int(lines[a][:2].sum()) if even[a] else 1 for a in axes]),
-        )
+        to = text.index(names, steps)
+        source = text.index(terms, [int(lines[a][:2].sum()) if even[a] else 1 for a in axes])
     copy = f"y[{to}{f' + {corner}' * bool(corner)}] = x[{source}{f' + {start}' * bool(start)}];"
     p.emit(node, text.nest([], *tables, blank, text.nest(loops, copy)), y=y, x=x)
 
 
 @rule("Transpose", "Slice", "Pad", "Expand", "Tile", "Split", "DepthToSpace", "SpaceToDepth", fixed_from=1)
 def move(p: Program, node: ir.Node) -> None:
-    x, rest, settings, fill = (
-        p.read(node.inputs[0]),
-        [fixed(v) for v in node.inputs[1:]],
-        walk.settings(node),
-        0.0,
-    )
+    x = p.read(node.inputs[0])
+    rest = [fixed(v) for v in node.inputs[1:]]
+    settings = walk.settings(node)
+    fill = 0.0
     if node.op_type == "Pad":
         fill = settings.pop("value", 0)
         if len(rest) > 1 and rest[1] is not None:

@@ -34,19 +34,15 @@ def pool(p: Program, node: ir.Node) -> None:
     w = window(settings, size, settings["kernel_shape"])
     (places, inside), value = window_places(w, size, out), f"x[{plane_index('c', 'p', size)}]"
     if node.op_type == "MaxPool":
-        start, step, result = (
-            f"{x.type} s = {text.extreme(x.dtype, False)};",
-            f"if ({inside}) s = MOST(s, {value});",
-            "s",
-        )
+        start = f"{x.type} s = {text.extreme(x.dtype, False)};"
+        step = f"if ({inside}) s = MOST(s, {value});"
+        result = "s"
     else:
         padded = " && ".join(f"p{a} < {n + w.after[a]}" for a, n in enumerate(size))
         counted = padded if settings.get("count_include_pad") else inside
-        start, step, result = (
-            f"{x.type} s = 0, n = 0;",
-            f"if ({inside}) s += {value};\nn += {counted};",
-            "s / n",
-        )
+        start = f"{x.type} s = 0, n = 0;"
+        step = f"if ({inside}) s += {value};\nn += {counted};"
+        result = "s / n"
     body = (
         start,
         text.nest(text.named("t", w.kernel)[0], places, step),

@@ -158,11 +158,9 @@ def top(p: Program, node: ir.Node) -> None:
         for v, t in zip(node.outputs, (x.dtype, np.dtype(np.int64)), strict=True)
     )
     (loops, length, at), (_, count, to) = _rows(x.shape, axis), _rows(shape, axis)
-    better, here, above = (
-        ">" if walk.attribute(node, "largest", 1) else "<",
-        to.format("n"),
-        to.format("n - 1"),
-    )
+    better = ">" if walk.attribute(node, "largest", 1) else "<"
+    here = to.format("n")
+    above = to.format("n - 1")
     insert = (
         f"const {x.type} a = x[{at.format('j')}];",
         f"if (j >= {count} && !(a {better} y[{to.format(count - 1)}])) continue;",
@@ -181,10 +179,8 @@ def normalise(p: Program, node: ir.Node) -> None:
     axes = range(walk.attribute(node, "axis", -1) % rank if by_layer else 2, rank)
     mean, centred = reduce(p, node, "Mean", x, axes), p.scratch(x.shape, x.dtype)
     apply(p, node, "a - b", [x, mean], centred)
-    squares, epsilon = (
-        reduce(p, node, "SumSquare", centred, axes),
-        text.literal(walk.attribute(node, "epsilon", 1e-5)),
-    )
+    squares = reduce(p, node, "SumSquare", centred, axes)
+    epsilon = text.literal(walk.attribute(node, "epsilon", 1e-5))
     gain = p.scratch(squares.shape, x.dtype)
     apply(p, node, f"1 / sqrt(a / {x.size // squares.size} + {epsilon})", [squares], gain)
     terms = terms if by_layer else [along(term, 1, rank) for term in terms]
