@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import nnarmor
+from nnarmor.evaluation.fuzzing.forecast import _places, likeliest
 from nnarmor.evaluation.fuzzing.mutations import Bounds, apply, corners, mutated
 
 SEEDS = nets.images(30, 5)
@@ -37,6 +39,19 @@ def test_descendants_stay_within_the_bounds(seed):
     np.testing.assert_allclose(
         apply(x, changes), [by_scipy(i, *c) for i, c in zip(x, changes, strict=True)], atol=1e-5
     )
+
+
+@given(st.integers(0, 999), st.integers(2, 12))
+def test_the_forecast_is_scikit_learns(seed, used):
+    rng = np.random.default_rng(seed)
+    tried, offered = (mutated(corners(12, rng), rng) for _ in range(2))
+    margins = -rng.random(12, np.float32)
+    [chosen] = likeliest(tried[None], margins[None], np.arange(12)[None] < used, offered[None])
+    peer = GaussianProcessRegressor(kernels.Matern(3**0.5, nu=1.5), alpha=0.01, optimizer=None)
+    mean = margins[:used].mean()
+    expected, doubt = peer.fit(_places(tried[:used]), margins[:used] - mean).predict(_places(offered), True)
+    merit = (expected + mean) / doubt
+    assert merit[chosen] == pytest.approx(merit.max(), abs=0.01)
 
 
 def test_findings_are_distinct_wrong_and_replay(small, cli, tmp_path):

@@ -1,21 +1,24 @@
 """Which mutants to try next. A goal is a seed and a wrong class.
 
 Each seed first meets some corners of the bounds. Then most parents are the mutants that came nearest to a
-goal that is still open, and some are those that covered a new neuron. The blind search draws the same
-corners and mutations, but its parents at random.
+goal that is still open, and some are those that covered a new neuron. Of a parent's children and some new
+corners, the one most likely to meet the goal is run. The blind search draws the same corners and mutations,
+but picks its parents and children at random.
 """
 
 from dataclasses import dataclass, fields
 
 import numpy as np
 
+from nnarmor.evaluation.fuzzing.forecast import likeliest
 from nnarmor.evaluation.fuzzing.mutations import WIDTH, corners, mutated
 
 ROUND = 64
 _CORNERS = 20  # for each seed, before any mutation
-_FRESH, _COVERING = 0.25, 0.03  # the shares of later queries that are new corners, and children of the queue
+_COVERING = 0.03  # the share of later queries that are children of the queue
+_CHILDREN, _FRESH = 24, 8  # a parent's children and the new corners, among which each query is chosen
 _PATIENCE = 0.03  # each try that fails lowers a goal's standing by this many typical steps
-_KEPT = 32  # mutants of each seed, for the blind search
+_KEPT, _RIVALS = 64, 10  # the latest mutants of each seed, and the leading classes of each
 
 
 @dataclass
@@ -28,44 +31,61 @@ class Search:
     covered: np.ndarray
     queue: np.ndarray  # rows of a seed and a point
     earlier: np.ndarray  # (seeds, _KEPT, WIDTH)
+    rivals: np.ndarray  # (seeds, _KEPT, _RIVALS or fewer)
+    margins: np.ndarray  # of the rivals
     asked: np.ndarray  # queries for each seed
 
     @classmethod
     def begin(cls, goals: np.ndarray, neurons: int) -> "Search":
-        seeds = len(goals)
-        nearness, best = np.where(goals, -1e9, -np.inf), np.zeros((*goals.shape, WIDTH), np.float32)
-        rest = (
-            np.zeros(neurons, bool),
-            np.zeros((0, 1 + WIDTH)),
-            np.zeros((seeds, _KEPT, WIDTH)),
-            np.zeros(seeds, np.int64),
+        seeds, rivals = len(goals), min(_RIVALS, goals.shape[1])
+        return cls(
+            nearness=np.where(goals, -1e9, -np.inf),
+            best=np.zeros((*goals.shape, WIDTH), np.float32),
+            tries=np.zeros(goals.shape),
+            covered=np.zeros(neurons, bool),
+            queue=np.zeros((0, 1 + WIDTH)),
+            earlier=np.zeros((seeds, _KEPT, WIDTH)),
+            rivals=np.zeros((seeds, _KEPT, rivals), np.int32),
+            margins=np.zeros((seeds, _KEPT, rivals), np.float32),
+            asked=np.zeros(seeds, np.int64),
         )
-        return cls(nearness, best, np.zeros(goals.shape), *rest)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
+    def _offers(self, parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        children = mutated(parents.repeat(_CHILDREN, 0), rng).reshape(len(parents), -1, WIDTH)
+        return np.concatenate([children, corners(len(parents) * _FRESH, rng).reshape(-1, _FRESH, WIDTH)], 1)
+
+    def _pursue(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        open_ = np.flatnonzero(self.nearness > -np.inf)
+        nearness = self.nearness.ravel()[open_]
+        step = np.median(np.abs(nearness)) / 4 + 1e-6
+        standing = nearness / step - _PATIENCE * self.tries.ravel()[open_] + 0.3 * rng.gumbel(size=len(open_))
+        goals = np.resize(open_[np.argsort(-standing)[:count]], count)
+        np.add.at(self.tries.ravel(), goals, 1)
+        seeds, classes = np.divmod(goals, self.nearness.shape[1])
+        offers, seen = self._offers(self.best[seeds, classes].astype(np.float64), rng), self.margins[seeds]
+        # A class that is not among a mutant's rivals lies behind the last of them.
+        own = np.where(self.rivals[seeds] == classes[:, None, None], seen, seen.min(2, keepdims=True)).max(2)
+        known = np.arange(_KEPT) < self.asked[seeds, None]
+        return seeds, offers[np.arange(count), likeliest(self.earlier[seeds], own, known, offers)]
+
     def propose(self, count: int, blind: bool, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Seeds, and a point for each."""
-        done, (total, classes) = int(self.asked.sum()), self.nearness.shape
+        done, total = int(self.asked.sum()), len(self.asked)
         if done < _CORNERS * total:
             return (done + np.arange(count)) % total, corners(count, rng)
-        seeds, how = rng.integers(total, size=count), rng.random(count)
-        parents = self.earlier[seeds, rng.integers(self.asked[seeds].clip(1, _KEPT))]
-        if not blind and (open_ := np.flatnonzero(self.nearness > -np.inf)).size:
-            margins = self.nearness.ravel()[open_]
-            step = np.median(np.abs(margins)) / 4 + 1e-6
-            standing = (
-                margins / step - _PATIENCE * self.tries.ravel()[open_] + 0.3 * rng.gumbel(size=len(open_))
-            )
-            goals = np.resize(open_[np.argsort(-standing)[:count]], count)
-            np.add.at(self.tries.ravel(), goals, 1)
-            seeds, parents = goals // classes, self.best.reshape(-1, WIDTH)[goals].astype(np.float64)
-            if len(self.queue):
-                queued = self.queue[rng.integers(len(self.queue), size=count)]
-                seeds[how < _COVERING] = queued[how < _COVERING, 0]
-                parents[how < _COVERING] = queued[how < _COVERING, 1:]
-        return seeds, np.where((how > 1 - _FRESH)[:, None], corners(count, rng), mutated(parents, rng))
+        if blind or (self.nearness == -np.inf).all():
+            seeds = rng.integers(total, size=count)
+            offers = self._offers(self.earlier[seeds, rng.integers(self.asked[seeds].clip(1, _KEPT))], rng)
+            return seeds, offers[np.arange(count), rng.integers(offers.shape[1], size=count)]
+        seeds, points = self._pursue(count, rng)
+        if len(self.queue):
+            covering = rng.random(count) < _COVERING
+            queued = self.queue[rng.integers(len(self.queue), size=covering.sum())]
+            seeds[covering], points[covering] = queued[:, 0], mutated(queued[:, 1:], rng)
+        return seeds, points
 
     def learn(
         self,
@@ -77,7 +97,9 @@ class Search:
     ) -> None:
         """`active` marks the neurons that each mutant covers, and `found` is the goal that it met, or -1."""
         for seed, point, margin, neurons, goal in zip(seeds, points, margins, active, found, strict=True):
-            self.earlier[seed, self.asked[seed] % _KEPT] = point
+            place, rivals = (seed, self.asked[seed] % _KEPT), np.argsort(-margin)[:_RIVALS]
+            self.earlier[place], self.rivals[place] = point, rivals
+            self.margins[place] = margin[rivals].clip(-1e9, 0)
             self.asked[seed] += 1
             better = (margin > self.nearness[seed]) & (self.nearness[seed] > -np.inf)
             self.nearness[seed, better], self.best[seed, better] = margin[better], point
