@@ -87,17 +87,18 @@ class Linear(Domain):
         count = most_wanted(wanted)
         if self._tight or self._depth < 2 or not count:
             return
-        like, found = self.like, []
+        like, size = self.like, max(1, _ROW_VALUES // (2 * self._widest))
         index, _ = chosen_elements(wanted.to(like.dtype), count)
-        for part in index.split(max(1, _ROW_VALUES // (2 * self._widest))):
+        # Filled in place: small results kept between the large rows would break up the heap, by gigabytes.
+        found = like.new_full((2, *index.shape), -math.inf)
+        for start in range(0, len(index), size):
             if time.monotonic() > DEADLINE.get():
-                found.append(like.new_full((2, *part.shape), -math.inf))
-                continue
-            ones = like.new_ones(part.shape)
+                break
+            ones = like.new_ones((part := index[start : start + size]).shape)
             rows = unit_rows(torch.cat([part, part]), torch.cat([ones, -ones]), like)
-            found.append(self._back(rows).unflatten(0, (2, -1)))
+            found[:, start : start + size] = self._back(rows).unflatten(0, (2, -1))
         ends = like.new_full((2, like[0].numel(), len(like)), -math.inf)
-        ends = ends.scatter(1, index.expand(2, -1, -1), torch.cat(found, 1)).mT.reshape(2, *like.shape)
+        ends = ends.scatter(1, index.expand(2, -1, -1), found).mT.reshape(2, *like.shape)
         self._box = self._box.within(ends[0], -ends[1])
 
     def curved(self, curve: Curve) -> Self:
