@@ -207,6 +207,9 @@ def test_int8_records_after_quantising(small, tmp_path, kind):
     model, (x, y) = nets.proto(result), np.load(small.validation).values()
     outputs = nets.run(model, nets.planes(x))
     assert "QuantizeLinear" in {node.op_type for node in model.graph.node}
+    weights = [t for t in model.graph.initializer if t.data_type == onnx.TensorProto.INT8]
+    peak = max(np.abs(onnx.numpy_helper.to_array(t).astype(int)).max() for t in weights)
+    assert 0 < 2 * 255 * peak < 2**15  # AVX2 adds two products in 16 bits
     assert outputs["nnarmor_alarm"].mean() <= 0.02
     assert result.int8.accuracy_lost == pytest.approx((outputs["logits"].argmax(1) != y).mean())
     assert nets.run(model, NOISE)["nnarmor_alarm"].all()

@@ -109,6 +109,7 @@ def quantise(subject: Subject, images: Images, rows: np.ndarray, seed: int) -> i
                 op_types_to_quantize=_OPERATORS,
                 nodes_to_exclude=in_float,
                 per_channel=True,
+                reduce_range=True,  # 8-bit weights saturate on x86 without VNNI, so results would vary by CPU
                 activation_type=quantization.QuantType.QUInt8,
             )
         except InputError:
