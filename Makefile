@@ -32,7 +32,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q torch==2.13.0 -e ".[all,dev]"
+	$(BIN)/pip install -q --no-compile torch==2.13.0 -e ".[all,dev]"
 	touch $@ $(VENV)/.core
 
 # TensorFlow gets an environment of its own, as the manual advises.
