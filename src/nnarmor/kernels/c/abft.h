@@ -72,18 +72,41 @@ FUNCTION void abft_activations(const block *b) {
     for (; p + 4 * LANES <= b->padded; p += 4 * LANES) abft_panels(b, p, 4, PANEL);
     for (; p + 2 * LANES <= b->padded; p += 2 * LANES) abft_panels(b, p, 2, nk_min(PANEL, b->padded - p / PANEL * PANEL));
     if (p < b->padded) abft_panels(b, p, 1, b->padded - p / PANEL * PANEL);
-    for (int k = 0; k < b->steps; k++) b->scratch.step_sums[k] = total(load(b->scratch.step_lanes + k * LANES));
+    const nk_scratch w = b->scratch;
+    const int steps = b->steps;
+    int k = 0;
+    for (; k + LANES <= steps; k += LANES) {
+        vf sum = splat(0), columns[4];
+        UNROLLED for (int lane = 0; lane < LANES; lane += 4) {
+            turn(columns, w.step_lanes + k * LANES + lane, LANES);
+            sum += (columns[0] + columns[1]) + (columns[2] + columns[3]);
+        }
+        store(w.step_sums + k, sum);
+    }
+    for (; k < steps; k++) w.step_sums[k] = total(load(w.step_lanes + k * LANES));
+    for (k = 0; k < steps; k++) *(octet *)(w.step_repeats + k * NK_ROWS) = w.step_sums[k] - (octet){0};
 }
 
-/* A tile's filters on the summed pixel. The lanes past its rows hold nothing of use. */
+/* A tile's filters on the summed pixel. The lanes past its rows hold nothing of use. A full tile lies as
+ * `step_repeats` does, so most of it is multiplied in whole vectors. */
 FUNCTION void abft_tile(const block *b, const float *weights, int row, int rows) {
-    const float *x = b->scratch.step_sums;
-    octet sums[4] = {{0}};
+    const float *x = b->scratch.step_sums, *repeats = b->scratch.step_repeats;
+    const int steps = b->steps;
+    octet sums[2] = {{0}};
     int k = 0;
-    for (; k + 4 <= b->steps; k += 4)
-        UNROLLED for (int i = 0; i < 4; i++) sums[i] += *(const octet *)(weights + (k + i) * rows) * x[k + i];
-    for (; k < b->steps; k++) sums[0] += *(const octet *)(weights + k * rows) * x[k];
-    octet sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    if (rows == NK_ROWS) {
+        vf lanes[NK_ROWS] = {{0}};
+        for (; k + LANES <= steps; k += LANES)
+            UNROLLED for (int i = 0; i < NK_ROWS; i++)
+                lanes[i] = madd(load(weights + k * NK_ROWS + i * LANES), load(repeats + k * NK_ROWS + i * LANES), lanes[i]);
+        float spilt[3 * LANES + 2] = {0};
+        UNROLLED for (int i = 0; i < 3; i++) store(spilt + i * LANES, lanes[i] + lanes[i + 3]);
+        UNROLLED for (int i = 0; i < LANES / 2; i++) sums[i % 2] += *(const octet *)(spilt + i * NK_ROWS);
+    }
+    for (; k + 2 <= steps; k += 2)
+        UNROLLED for (int i = 0; i < 2; i++) sums[i] += *(const octet *)(weights + (k + i) * rows) * x[k + i];
+    if (k < steps) sums[0] += *(const octet *)(weights + k * rows) * x[k];
+    octet sum = sums[0] + sums[1];
     for (int i = 0; i < rows; i++) b->scratch.filter_expected[row + i] += sum[i];
 }
 

@@ -19,6 +19,7 @@ INLINE uint64_t crc32_pair(uint64_t state, uint64_t words) { return _mm_crc32_u6
 INLINE vf gather(const float *base, vi index, vi mask) {
     return _mm256_mask_i32gather_ps(splat(0), base, (__m256i)index, (vf)mask, 4);
 }
+INLINE vf quads(const float *p, size_t stride) { return _mm256_loadu2_m128(p + stride, p); }
 
 #include "product.h"
 #endif

@@ -19,6 +19,10 @@ INLINE uint64_t crc32_pair(uint64_t state, uint64_t words) { return _mm_crc32_u6
 INLINE vf gather(const float *base, vi index, vi mask) {
     return _mm512_mask_i32gather_ps(splat(0), _mm512_movepi32_mask((__m512i)mask), (__m512i)index, base, 4);
 }
+INLINE vf quads(const float *p, size_t stride) {
+    vf x = _mm512_insertf32x4(_mm512_broadcast_f32x4(_mm_loadu_ps(p)), _mm_loadu_ps(p + stride), 1);
+    return _mm512_insertf32x4(_mm512_insertf32x4(x, _mm_loadu_ps(p + 2 * stride), 2), _mm_loadu_ps(p + 3 * stride), 3);
+}
 
 #include "product.h"
 #endif

@@ -52,7 +52,7 @@ static inline int nk_first_tile(const nk_blocks *b, int chunk) { return chunk * 
 typedef struct {
     float *packed, *sums, *weights;
     int32_t *offsets, *runs, *row_masks, *column_masks;
-    float *pixel_expected, *pixel_found, *pixel_squares, *step_lanes, *step_sums, *filter_sums;
+    float *pixel_expected, *pixel_found, *pixel_squares, *step_lanes, *step_sums, *step_repeats, *filter_sums;
     float *filter_expected, *filter_found, *filter_norms;
     size_t floats;
 } nk_scratch;
@@ -78,6 +78,7 @@ static inline nk_scratch nk_lay_out(const nk_shape *s, const nk_blocks *b, float
     w.pixel_squares = nk_take(memory, &used, span);
     w.step_lanes = nk_take(memory, &used, step * 16);
     w.step_sums = nk_take(memory, &used, step);
+    w.step_repeats = nk_take(memory, &used, step * NK_ROWS);
     w.filter_sums = nk_take(memory, &used, step);
     w.filter_expected = nk_take(memory, &used, rows);
     w.filter_found = nk_take(memory, &used, rows);

@@ -11,31 +11,46 @@ typedef struct {
     int step, steps, first_row, end_row;
 } block;
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+/* The same choice from each four lanes of a (0 to 3) and of b (4 to 7). */
+#define PICK(q, i) (4 * q + i % 4 + i / 4 * LANES)
+#define PICKS(q, i, j, k, l) PICK(q, i), PICK(q, j), PICK(q, k), PICK(q, l)
+#if LANES == 16
+#define EACH_QUAD(...) PICKS(0, __VA_ARGS__), PICKS(1, __VA_ARGS__), PICKS(2, __VA_ARGS__), PICKS(3, __VA_ARGS__)
+#elif LANES == 8
+#define EACH_QUAD(...) PICKS(0, __VA_ARGS__), PICKS(1, __VA_ARGS__)
 #else
-typedef int quad_index __attribute__((vector_size(16)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_index){__VA_ARGS__})
+#define EACH_QUAD(...) PICKS(0, __VA_ARGS__)
+#endif
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, EACH_QUAD(__VA_ARGS__))
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){EACH_QUAD(__VA_ARGS__)})
 #endif
 
+/* LANES rows by four columns. */
+INLINE void turn(vf columns[4], const float *p, size_t stride) {
+    vf a = quads(p, 4 * stride), b = quads(p + stride, 4 * stride);
+    vf c = quads(p + 2 * stride, 4 * stride), d = quads(p + 3 * stride, 4 * stride);
+    vf low = SHUFFLE(a, b, 0, 4, 1, 5), high = SHUFFLE(a, b, 2, 6, 3, 7);
+    vf low2 = SHUFFLE(c, d, 0, 4, 1, 5), high2 = SHUFFLE(c, d, 2, 6, 3, 7);
+    columns[0] = SHUFFLE(low, low2, 0, 1, 4, 5), columns[1] = SHUFFLE(low, low2, 2, 3, 6, 7);
+    columns[2] = SHUFFLE(high, high2, 0, 1, 4, 5), columns[3] = SHUFFLE(high, high2, 2, 3, 6, 7);
+}
+
+/* In each direction, the last piece overlaps the one before it. */
 FUNCTION void transpose(float *to, size_t to_stride, const float *from, size_t stride, int rows, int columns) {
-    int r = 0;
-    for (; r + 4 <= rows && columns >= 4; r += 4)
-        for (int next = 0; next < columns; next += 4) {
-            size_t c = nk_min(next, columns - 4); /* the last square overlaps the one before it */
-            const float *p = from + r * stride + c;
-            quad a = *(const quad *)p, b = *(const quad *)(p + stride);
-            quad d = *(const quad *)(p + 2 * stride), e = *(const quad *)(p + 3 * stride);
-            quad low = SHUFFLE(a, b, 0, 4, 1, 5), high = SHUFFLE(a, b, 2, 6, 3, 7);
-            quad low2 = SHUFFLE(d, e, 0, 4, 1, 5), high2 = SHUFFLE(d, e, 2, 6, 3, 7);
-            float *q = to + c * to_stride + r;
-            *(quad *)q = SHUFFLE(low, low2, 0, 1, 4, 5);
-            *(quad *)(q + to_stride) = SHUFFLE(low, low2, 2, 3, 6, 7);
-            *(quad *)(q + 2 * to_stride) = SHUFFLE(high, high2, 0, 1, 4, 5);
-            *(quad *)(q + 3 * to_stride) = SHUFFLE(high, high2, 2, 3, 6, 7);
+    if (rows < LANES || columns < 4) {
+        for (int r = 0; r < rows; r++)
+            for (int c = 0; c < columns; c++) to[c * to_stride + r] = from[r * stride + c];
+        return;
+    }
+    for (int down = 0; down < rows; down += LANES)
+        for (int across = 0; across < columns; across += 4) {
+            const size_t r = nk_min(down, rows - LANES), c = nk_min(across, columns - 4);
+            vf turned[4];
+            turn(turned, from + r * stride + c, stride);
+            UNROLLED for (int i = 0; i < 4; i++) store(to + (c + i) * to_stride + r, turned[i]);
         }
-    for (; r < rows; r++)
-        for (int c = 0; c < columns; c++) to[c * to_stride + r] = from[r * stride + c];
 }
 
 FUNCTION void pack_matrix(const block *b, const float *x) {

@@ -9,3 +9,9 @@ INLINE vf gather(const float *base, vi index, vi mask) {
     for (int i = 0; i < LANES; i++) found[i] = mask[i] ? base[index[i]] : 0;
     return found;
 }
+
+INLINE vf quads(const float *p, size_t stride) {
+    vf x = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) x[i] = p[i / 4 * stride + i % 4];
+    return x;
+}

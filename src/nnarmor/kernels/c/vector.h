@@ -21,6 +21,7 @@ INLINE vf at_least(vf bound, vf x); /* both keep a NaN in x */
 INLINE vf at_most(vf bound, vf x);
 INLINE vf root(vf x);
 INLINE vf gather(const float *base, vi index, vi mask); /* zero where the mask is */
+INLINE vf quads(const float *p, size_t stride);         /* four floats from each of LANES / 4 places */
 INLINE uint32_t crc32_word(uint32_t state, uint32_t word);
 INLINE uint64_t crc32_pair(uint64_t state, uint64_t words);
 
