@@ -59,6 +59,15 @@ def test_sampling_agrees_with_the_exhaustive_result_on_real_data(name, monkeypat
         )
 
 
+@pytest.mark.parametrize("name", ["xor:outer", "xor:inner", "twos:middle", "abft"])
+@pytest.mark.parametrize("site", ["activations", "weights"])
+def test_faults_tried_together_give_what_each_gives_alone(name, site):
+    rng = np.random.default_rng(1)
+    bench = Bench(cpu("inject"), rng.normal(size=(70, 20)).clip(0), rng.normal(size=(20, 14)), name)
+    places = [tuple(place) for place in rng.integers(0, (70, 14, 20, 32), (40, 4)).tolist()]
+    assert bench.detected(site, places) == {place for place in places if bench.detects(site, *place)}
+
+
 def test_the_command(small, cli, tmp_path):
     flags = "--only", "twos:packed,abft,xor:outer", "--report", tmp_path / "r.html", "--json"
     layers = cli("diagnostics", small.model, "--data", small.test, *flags).json["layers"]

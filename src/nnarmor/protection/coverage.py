@@ -6,8 +6,9 @@ in memory a row or a column of them, so only those are run.
 
 import bisect
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from nnarmor.kernels.cpu import Cpu
 from nnarmor.kernels.cuda import Cuda
 
 Kernel = Cpu | Cuda
+Place = tuple[int, int, int, int]  # row, column, step and bit
 
 # `results` are finished sums. The last three strike during one multiply-add.
 SITES = ("activations", "weights", "results", *(f"{name} register" for name in REGISTERS))
@@ -63,18 +65,35 @@ class Bench:
                 self._signature(RegisterFault(1 + REGISTERS.index(register), row, column, step, bit))
                 != self._clean
             )
-        if site == "activations":
-            words = self._a[row, step : step + 1].view(np.uint32)
-        elif isinstance(self._kernel, Cpu) and self._packed is not None:
-            words = self._packed[self._kernel.packed_place(self._geometry, column, step) :][:1].view(
-                np.uint32
-            )
-        else:
-            words = self._b[step, column : column + 1].view(np.uint32)
-        words ^= np.uint32(1 << bit)
+        return self._detects_any(site, [(row, column, step, bit)])
+
+    def _flip(self, site: str, places: Iterable[Place]) -> None:
+        for row, column, step, bit in places:
+            if site == "activations":
+                words = self._a[row, step:]
+            elif isinstance(self._kernel, Cpu) and self._packed is not None:
+                words = self._packed[self._kernel.packed_place(self._geometry, column, step) :]
+            else:
+                words = self._b[step, column:]
+            words.view(np.uint32)[0] ^= np.uint32(1 << bit)
+
+    def _detects_any(self, site: str, places: list[Place]) -> bool:
+        self._flip(site, places)
         found = self._signature()
-        words ^= np.uint32(1 << bit)
+        self._flip(site, places)
         return found != self._clean
+
+    def detected(self, site: str, places: list[Place]) -> set[Place]:
+        """Which of some distinct faults in memory are detected, where few are expected to be.
+
+        They are made together, and halved while the signature changes. So each one that is returned
+        was detected alone, and faults that hide each other can only lower the coverage.
+        """
+        if not self._detects_any(site, places):
+            return set()
+        if not (half := len(places) // 2):
+            return set(places)
+        return self.detected(site, places[:half]) | self.detected(site, places[half:])
 
     def grid(self, site: str) -> np.ndarray:
         """Every fault of the site, and whether it is detected."""
@@ -86,8 +105,13 @@ class Coverage:
     """Of one kernel. It remembers the pieces of zeros that it has tried, since layers share their shapes."""
 
     def __init__(self, kernel: Kernel, faults: int, seed: int) -> None:
-        self._kernel, self._faults, self._rng = kernel, faults, np.random.default_rng(seed)
+        self._kernel, self._faults, self._seed = kernel, faults, seed
         self._grids: dict[tuple[str, str, int, int, int], np.ndarray] = {}
+        self._closed = False
+
+    def close(self) -> None:
+        """Ends the sampling in other threads, so that Ctrl-C need not wait for it."""
+        self._closed = True
 
     def _grid(self, diagnostic: str, site: str, m: int, n: int, k: int) -> np.ndarray:
         if (key := (diagnostic, site, m, n, k)) not in self._grids:
@@ -113,28 +137,34 @@ class Coverage:
             found = sum(heights[h] * widths[w] * grid.sum() for (h, w), grid in grids.items())
         return float(found / np.prod(_axes(site, m, n, k), dtype=float))
 
-    def _sampled(
-        self, a: np.ndarray, b: np.ndarray, diagnostic: str, sites: list[str]
-    ) -> Iterator[list[bool]]:
-        """Each draw tries all the sites in one piece, and so shares its fault-free run."""
-        edges = self._kernel.edges(len(a), b.shape[1], diagnostic)
-        draws = self._rng.integers(0, (len(a), b.shape[1], len(b), 32), (self._faults, 4)).tolist()
-
-        def piece(draw: list[int]) -> tuple[int, int]:
-            return bisect.bisect(edges[0], draw[0]), bisect.bisect(edges[1], draw[1])
-
-        for (i, j), group in itertools.groupby(sorted(draws, key=piece), piece):
-            rows, columns = slice(*edges[0][i - 1 : i + 1]), slice(*edges[1][j - 1 : j + 1])
-            bench = Bench(self._kernel, a[rows], b[:, columns], diagnostic)
-            for row, column, step, bit in group:
-                place = row - rows.start, column - columns.start, step, bit
-                found = [bench.detects(site, *place) for site in sites]
-                for index, site in enumerate(sites):  # the other pieces that read the same memory
-                    if not found[index] and site == "activations" and len(edges[1]) > 2:
-                        found[index] = Bench(self._kernel, a[rows], b, diagnostic).detects(site, *place)
-                    elif not found[index] and site == "weights" and len(edges[0]) > 2:
-                        found[index] = Bench(self._kernel, a, b[:, columns], diagnostic).detects(site, *place)
-                yield found
+    def _sampled(self, a: np.ndarray, b: np.ndarray, diagnostic: str, sites: list[str]) -> Counter[str]:
+        """The detected faults of each site. A draw tries all the sites in one piece, and so shares its
+        fault-free run. A fault in memory that passes there is tried in the other pieces that read it."""
+        edges, hits = self._kernel.edges(len(a), b.shape[1], diagnostic), Counter[str]()
+        rng = np.random.default_rng([self._seed, len(a), *b.shape])
+        pieces, passed = defaultdict(list), defaultdict[tuple[str, int], Counter[Place]](Counter)
+        for row, column, step, bit in rng.integers(
+            0, (len(a), *b.shape[::-1], 32), (self._faults, 4)
+        ).tolist():
+            i, j = bisect.bisect(edges[0], row) - 1, bisect.bisect(edges[1], column) - 1
+            pieces[i, j].append((row - edges[0][i], column - edges[1][j], step, bit))
+        rows, columns = ([slice(*pair) for pair in itertools.pairwise(own)] for own in edges)
+        for (i, j), places in pieces.items():
+            bench = Bench(self._kernel, a[rows[i]], b[:, columns[j]], diagnostic)
+            for site, (row, column, step, bit) in itertools.product(sites, places):
+                if self._closed:
+                    raise CancelledError
+                if bench.detects(site, row, column, step, bit):
+                    hits[site] += 1
+                elif site == "activations" and len(columns) > 1:
+                    passed[site, i][row, 0, step, bit] += 1
+                elif site == "weights" and len(rows) > 1:
+                    passed[site, j][0, column, step, bit] += 1
+        for (site, index), drawn in passed.items():
+            strip = (a[rows[index]], b) if site == "activations" else (a, b[:, columns[index]])
+            found = Bench(self._kernel, *strip, diagnostic).detected(site, list(drawn))
+            hits[site] += sum(drawn[place] for place in found)
+        return hits
 
     def measure(self, a: np.ndarray, b: np.ndarray, diagnostic: str) -> dict[str, Share]:
         (m, k), n, shares = a.shape, b.shape[1], {}
@@ -146,8 +176,7 @@ class Coverage:
             elif np.prod(_axes(site, m, n, k), dtype=float) <= EXHAUSTIVE:
                 shares[site] = Share(*[float(Bench(self._kernel, a, b, diagnostic).grid(site).mean())] * 2)
         if rest := [site for site in SITES if site not in shares]:
-            for site, hits in zip(
-                rest, np.sum(list(self._sampled(a, b, diagnostic, rest)), 0).tolist(), strict=True
-            ):
-                shares[site] = Share(hits / self._faults, lower_bound(hits, self._faults))
+            hits = self._sampled(a, b, diagnostic, rest)
+            for site in rest:
+                shares[site] = Share(hits[site] / self._faults, lower_bound(hits[site], self._faults))
         return {site: shares[site] for site in SITES}

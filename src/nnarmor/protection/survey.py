@@ -1,6 +1,8 @@
 """The cost and the coverage of each diagnostic on each layer."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,13 +16,15 @@ from nnarmor.graph.layers import Layer
 from nnarmor.graph.products import Geometry
 from nnarmor.kernels.cpu import Cpu, cpu
 from nnarmor.kernels.cuda import open_cuda
-from nnarmor.protection.coverage import Coverage, Kernel
+from nnarmor.protection.coverage import Coverage, Kernel, Share
+from nnarmor.runtime.session import cores
 from nnarmor.runtime.subject import Subject
 from nnarmor.runtime.timing import Cost, compare
 from nnarmor.runtime.workload import find_products
 
 _PAPER_DEPTH = 8  # on zeros, every step of k is like the last
 _LAYER_SECONDS = 0.05  # of timing for each diagnostic
+_MOST_THREADS = 8  # each holds a layer's unfolded input
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,18 @@ def time_diagnostics(kernel: Kernel, one: Operands, names: Sequence[str]) -> Ite
         yield compare(prepare(None), prepare(name), 1, _LAYER_SECONDS, turn=0.001)
 
 
+def _measured(cost: Cost, shares: dict[str, Share]) -> Measured:
+    return Measured(
+        cost.ratio.value,
+        shares["weights"].value,
+        shares["activations"].value,
+        shares["results"].value,
+        {site.split()[0]: share.value for site, share in shares.items() if " " in site},
+        {site.replace(" ", "_"): share.lower_bound for site, share in shares.items()},
+        cost.ratio,
+    )
+
+
 def _label(kernel: Kernel) -> str:
     return kernel.instructions if isinstance(kernel, Cpu) else kernel.name
 
@@ -137,27 +153,32 @@ def survey(
         cpu("inject") if device == "cpu" and not zeros else open_cuda(device.replace("cpu", "shim"), True)
     )
     coverage, layers, rng = Coverage(struck, faults, seed), [], np.random.default_rng(seed)
-    with progress("Measuring", count * len(names), logged=True) as advance:
+    trials: list[tuple[Operands, int, str, Cost]] = []
+    with progress("Timing", count, logged=True) as advance:
         for one in operands:
-            g, found = one.geometry, {}
-            costs = list(time_diagnostics(timed, one, names))
-            (a, b) = one.matrices(int(rng.integers(g.groups)))
-            if zeros:
-                a, b = np.zeros_like(a[:, :_PAPER_DEPTH]), np.zeros_like(b[:_PAPER_DEPTH])
-            for name, cost in zip(names, costs, strict=True):
-                shares = coverage.measure(a, b, name)
-                found[name] = Measured(
-                    cost.ratio.value,
-                    shares["weights"].value,
-                    shares["activations"].value,
-                    shares["results"].value,
-                    {site.split()[0]: share.value for site, share in shares.items() if " " in site},
-                    {site.replace(" ", "_"): share.lower_bound for site, share in shares.items()},
-                    cost.ratio,
-                )
-                advance(1, one.name)
-            seconds = float(np.median([cost.plain_seconds for cost in costs]))
-            layers.append(LayerSurvey(one.name, g.pixels, g.groups * g.filters, g.depth, seconds, found))
+            g, costs = one.geometry, list(time_diagnostics(timed, one, names))
+            group, seconds = int(rng.integers(g.groups)), np.median([cost.plain_seconds for cost in costs])
+            trials += [(one, group, name, cost) for name, cost in zip(names, costs, strict=True)]
+            layers.append(LayerSurvey(one.name, g.pixels, g.groups * g.filters, g.depth, float(seconds), {}))
+            advance(1, one.name)
+
+    def measure(trial: tuple[Operands, int, str, Cost]) -> Measured:
+        one, group, name, cost = trial
+        a, b = one.matrices(group)
+        if zeros:
+            a, b = np.zeros_like(a[:, :_PAPER_DEPTH]), np.zeros_like(b[:_PAPER_DEPTH])
+        return _measured(cost, coverage.measure(a, b, name))
+
+    # The timing is over, so faults can be made on every core.
+    with (
+        progress("Flipping bits", len(trials), logged=True) as advance,
+        ThreadPoolExecutor(min(cores(), _MOST_THREADS) if isinstance(struck, Cpu) else 1) as pool,
+        closing(coverage),
+    ):
+        for index, found in enumerate(pool.map(measure, trials)):
+            layer = layers[index // len(names)]
+            layer.diagnostics[names[index % len(names)]] = found
+            advance(1, layer.name)
     timed_on = _label(timed) + ("" if optimise else " -O0")
     kind = "zeros" if zeros else "real" if model else "random"
     return Survey(model=model, operands=kind, timed_on=timed_on, injected_on=_label(struck), layers=layers)
