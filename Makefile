@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Packages are installed with --no-compile, so Python must be free to cache the few modules that get imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint wheel ready
 
 demo: $(VENV)/.core
