@@ -6,6 +6,12 @@
 
 #include "binding.c"
 
+#if NK_REFERENCE_LANES == 16 /* the set that has the reference's tile, and so its signatures */
+#define TWIN NK_AVX512
+#else
+#define TWIN NK_NEON
+#endif
+
 static int upto(int most) { return 1 + rand() % most; }
 
 static float *filled(size_t count) {
@@ -72,7 +78,7 @@ static void check(int turn) {
             }
             if (set == NK_REFERENCE) reference = found[0];
             assert(!memcmp(&found[0], &found[1], sizeof reference));
-            assert(set != NK_NEON || !memcmp(&found[0], &reference, sizeof reference));
+            assert(set != TWIN || !memcmp(&found[0], &reference, sizeof reference));
             assert(chosen[d] != NK_LIVE || found[0].weights == reference.weights);
         }
     }

@@ -6,6 +6,7 @@
 #define VECTORS 2
 #define TARGET __attribute__((target("avx2,fma,sse4.2")))
 #define OPAQUE(x) __asm__("" : "+x"(x))
+#define HAS_CARRYLESS __builtin_cpu_supports("vpclmulqdq")
 #define WORK NK(work_avx2)
 #define SUM NK(sum_avx2)
 #include "vector.h"

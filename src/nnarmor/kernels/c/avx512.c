@@ -6,6 +6,7 @@
 #define VECTORS 4
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,sse4.2")))
 #define OPAQUE(x) __asm__("" : "+v"(x))
+#define HAS_CARRYLESS __builtin_cpu_supports("vpclmulqdq")
 #define WORK NK(work_avx512)
 #define SUM NK(sum_avx512)
 #include "vector.h"

@@ -13,11 +13,14 @@ typedef struct {
     nk_fault fault; /* counted from this tile's corner */
 } tile_job;
 
-/* The CRC instruction is scalar, so its lanes are folded in pairs into four chains. */
+/* A CRC has one chain for every four lanes. The CRC instruction is scalar, so the inner loop keeps its chains
+ * in `lanes` where it can: unreduced, and advanced by carry-less products. The signature is the same. */
 typedef struct {
     vu lanes;
-    uint64_t chains[4];
+    uint64_t chains[LANES / 4];
 } running;
+
+enum { CRC_INNER = 1 + 5 * NK_INNER + NK_CRC, CARRYLESS = NK_CRC + 1 };
 
 typedef struct {
     running activations, results;
@@ -26,13 +29,28 @@ typedef struct {
 
 enum { SETS = 3 }; /* in the inner loop, rows take turns on these, or each fold would wait for the last */
 
+/* What stands for each chain once 128 more bits follow it. */
+INLINE vu advanced(vu chains) {
+#ifdef HAS_CARRYLESS
+    vq powers; /* x^159 and x^95, modulo the polynomial */
+    vu early, late;
+    UNROLLED for (int i = 0; i < LANES / 2; i++) powers[i] = i % 2 ? 0x493c7d27u : 0xf20c0dfeu;
+    __asm__("vpclmulqdq $0x00, %2, %1, %0" : "=x"(early) : "x"(chains), "x"(powers));
+    __asm__("vpclmulqdq $0x11, %2, %1, %0" : "=x"(late) : "x"(chains), "x"(powers));
+    chains = early ^ late;
+#endif
+    return chains;
+}
+
 INLINE void fold_lanes(int checksum, running *s, vf value) {
     vu word = (vu)value, sum = s->lanes + word;
     if (checksum == NK_CRC) {
-        UNROLLED for (int i = 0; i < LANES / 2; i++) s->chains[i % 4] = crc32_pair(s->chains[i % 4], ((vq)value)[i]);
+        UNROLLED for (int i = 0; i < LANES / 2; i++) s->chains[i / 2] = crc32_pair(s->chains[i / 2], ((vq)value)[i]);
         return;
     }
-    if (checksum == NK_FLETCHER) { /* nk_fletcher, on both halves of the state at once */
+    if (checksum == CARRYLESS) {
+        s->lanes = advanced(s->lanes) ^ word;
+    } else if (checksum == NK_FLETCHER) { /* nk_fletcher, on both halves of the state at once */
         vh halves = (vh)s->lanes + (vh)word;
         s->lanes = (vu)(halves + (vh)(word >> 16) + (vh)((vu)halves << 17));
     } else {
@@ -44,14 +62,17 @@ INLINE void fold_lanes(int checksum, running *s, vf value) {
 INLINE void fold(int checksum, signatures *s, vf activations, vf weight, vf sums) {
     uint32_t word = ((vu)weight)[0];
     fold_lanes(checksum, &s->activations, activations);
-    fold_lanes(checksum, &s->results, sums);
-    s->weights = checksum == NK_CRC ? crc32_word(s->weights, word) : nk_fold(checksum, s->weights, word);
+    fold_lanes(checksum == CARRYLESS && LANES < 16 ? NK_CRC : checksum, &s->results, sums); /* both units at once */
+    s->weights = checksum >= NK_CRC ? crc32_word(s->weights, word) : nk_fold(checksum, s->weights, word);
     __asm__("" : "+r"(s->weights));
 }
 
 INLINE unsigned digest(int checksum, unsigned place, running s) {
-    if (checksum == NK_CRC) {
-        UNROLLED for (int i = 0; i < 4; i++) place = crc32_word(place, (uint32_t)s.chains[i]);
+    if (checksum >= NK_CRC) {
+        UNROLLED for (int i = 0; i < LANES / 4; i++) {
+            if (checksum == CARRYLESS) s.chains[i] ^= crc32_pair(crc32_pair(0, ((vq)s.lanes)[2 * i]), ((vq)s.lanes)[2 * i + 1]);
+            place = crc32_word(place, (uint32_t)s.chains[i]);
+        }
     } else {
         UNROLLED for (int i = 0; i < LANES / 2; i++) place = (unsigned)crc32_pair(place, ((vq)s.lanes)[i]);
     }
@@ -70,9 +91,8 @@ INLINE vf struck(vf x, const nk_fault *f, int site, int row, int vector) {
     return x;
 }
 
-INLINE void tile_step(int diagnostic, int rows, int vectors, const float *w, const float *x,
+INLINE void tile_step(int loop, int checksum, int rows, int vectors, const float *w, const float *x,
                       vf sums[NK_ROWS][VECTORS], signatures s[SETS], const nk_fault *fault) {
-    const int loop = NK_LOOP(diagnostic), checksum = NK_CHECKSUM(diagnostic);
     const int inner = loop == NK_INNER || loop == NK_COMBINED;
     vf activations[VECTORS];
     UNROLLED for (int j = 0; j < vectors; j++)
@@ -82,14 +102,14 @@ INLINE void tile_step(int diagnostic, int rows, int vectors, const float *w, con
         UNROLLED for (int j = 0; j < vectors; j++) {
             vf weight = struck(loaded, fault, NK_IN_WEIGHT, i, j);
             sums[i][j] = struck(madd(activations[j], weight, sums[i][j]), fault, NK_IN_ACCUMULATOR, i, j);
-            if (inner) fold(checksum, &s[checksum == NK_CRC ? 0 : i % SETS], activations[j], weight, sums[i][j]);
+            if (inner) fold(checksum, &s[i % SETS], activations[j], weight, sums[i][j]);
             if (i == rows - 1 && loop != NK_NO_LOOP && (loop != NK_OUTER || j == vectors - 1))
                 fold(loop == NK_COMBINED ? NK_FLETCHER : checksum, s, activations[j], weight, sums[i][j]);
         }
     }
 }
 
-INLINE void tile(int diagnostic, int rows, int vectors, const tile_job *job) {
+INLINE void tile(int loop, int checksum, int rows, int vectors, const tile_job *job) {
     const float *w = job->weights, *x = job->activations;
     const int steps = job->steps, span = job->span, width = job->width;
     float *out = job->sums;
@@ -100,34 +120,38 @@ INLINE void tile(int diagnostic, int rows, int vectors, const tile_job *job) {
     for (int k = 0; k < steps; k++, w += rows, x += width) {
 #ifdef NK_INJECT
         if (__builtin_expect(k == job->fault.step, 0)) {
-            tile_step(diagnostic, rows, vectors, w, x, sums, s, &job->fault);
+            tile_step(loop, checksum, rows, vectors, w, x, sums, s, &job->fault);
             continue;
         }
 #endif
-        tile_step(diagnostic, rows, vectors, w, x, sums, s, NULL);
+        tile_step(loop, checksum, rows, vectors, w, x, sums, s, NULL);
     }
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) store(out + i * span + j * LANES, sums[i][j]);
-    if (NK_LOOP(diagnostic) == NK_NO_LOOP) return;
-    const int sets = NK_LOOP(diagnostic) >= NK_INNER ? SETS : 1;
+    if (loop == NK_NO_LOOP) return;
+    const int sets = loop >= NK_INNER ? SETS : 1;
     UNROLLED for (int i = 0; i < sets; i++) {
         unsigned place = nk_mix(job->place, i);
-        job->signature->activations += digest(NK_CHECKSUM(diagnostic), place, s[i].activations);
-        job->signature->results += digest(NK_CHECKSUM(diagnostic), place, s[i].results);
+        job->signature->activations += digest(checksum, place, s[i].activations);
+        job->signature->results += digest(checksum, place, s[i].results);
         job->signature->weights += nk_mix(place, s[i].weights);
     }
 }
 
 /* An inner diagnostic's signatures leave registers for one vector across; so has a ragged edge. */
 INLINE void tiles(int diagnostic, int rows, int vectors, tile_job job) {
+    const int loop = NK_LOOP(diagnostic), checksum = NK_CHECKSUM(diagnostic);
     if (diagnostic == NK_PLAIN) {
-        if (vectors == 2 && VECTORS > 2) return tile(NK_PLAIN, rows, 2, &job);
-        if (vectors == 3 && VECTORS > 3) return tile(NK_PLAIN, rows, nk_min(3, VECTORS), &job);
+        if (vectors == 2 && VECTORS > 2) return tile(loop, checksum, rows, 2, &job);
+        if (vectors == 3 && VECTORS > 3) return tile(loop, checksum, rows, nk_min(3, VECTORS), &job);
     }
-    if (vectors == VECTORS && NK_LOOP(diagnostic) != NK_INNER && NK_LOOP(diagnostic) != NK_COMBINED)
-        return tile(diagnostic, rows, VECTORS, &job);
+    if (vectors == VECTORS && loop != NK_INNER && loop != NK_COMBINED) return tile(loop, checksum, rows, VECTORS, &job);
     for (int j = 0; j < vectors; j++) {
-        tile(diagnostic, rows, 1, &job);
+#ifdef HAS_CARRYLESS
+        if (diagnostic == CRC_INNER && HAS_CARRYLESS) tile(loop, CARRYLESS, rows, 1, &job);
+        else
+#endif
+            tile(loop, checksum, rows, 1, &job);
         job.activations += LANES, job.sums += LANES, job.place = nk_mix(job.place, 1);
         job.fault.pixel -= LANES;
         if (job.fault.pixel < 0) job.fault.step = -1;
