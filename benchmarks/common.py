@@ -11,6 +11,7 @@ import nnarmor
 
 DATA = Path(os.environ.get("NNARMOR_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 CACHE = Path(__file__).resolve().parents[1] / ".cache"
+CACHE.mkdir(exist_ok=True)
 TRAIN = DATA / "cifar10" / "train.npz"
 YOLO, PHOTOS = DATA / "yolo" / "yolov3-tiny.cfg", DATA / "yolo" / "photos"
 MODELS = ("resnet20", "resnet56", "densenet")

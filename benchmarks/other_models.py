@@ -29,7 +29,6 @@ def exported(name: str):
         model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
         shapes = ({0: torch.export.Dim("batch")},)
         example = (torch.zeros(2, 3, 224, 224),)
-        CACHE.mkdir(exist_ok=True)
         torch.onnx.export(model, example, path, dynamic_shapes=shapes, output_names=["logits"], verbose=False)
     return path
 

@@ -47,7 +47,6 @@ def checked(model, data):
 
 
 def cost():
-    CACHE.mkdir(exist_ok=True)
     heading("Time", ["model", "", "base, ms", "ratio"])
     for name, model, data, seconds in (
         ("Tiny YOLO-v3", YOLO, PHOTOS, 6),

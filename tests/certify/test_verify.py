@@ -36,6 +36,18 @@ def test_verdicts_agree_with_a_dense_grid(domain):
     assert (verdicts == "holds").sum() > (0.2 if domain in ("box", "hybrid") else 0.85) * robust.sum()
 
 
+def test_a_large_network_warns_unless_its_time_is_bounded(cli, tmp_path):
+    onnx.save(
+        two_classes(lambda net, x: net.dense(net.Relu(net.dense(x, 1, 60_000)), 60_000, 1)),
+        tmp_path / "m.onnx",
+    )
+    np.save(tmp_path / "x.npy", np.full((1, 1, 1, 1), 0.5, np.float32))
+    command = "verify", tmp_path / "m.onnx", "--data", tmp_path / "x.npy", "--property", "linf:0.001"
+    assert "minutes an image" in cli(*command).err
+    for bound in (("--timeout", 60), ("--domain", "box")):
+        assert (found := cli(*command, *bound)).status == 0 and "minutes an image" not in found.err
+
+
 def test_what_holds_only_for_real_numbers_is_not_proved():
     model = two_classes(lambda net, x: net.Sub(net.Sub(net.Add(x, 1e7), 1e7), 0.6))
     x = np.zeros((1, 1, 1, 1), np.float32)  # 0.55 < 0.6, but the sum rounds it up to 1

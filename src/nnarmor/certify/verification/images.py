@@ -1,6 +1,7 @@
 """A verdict for each image: cheap bounds first, then an attack, then tighter bounds on what is left."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from nnarmor.attacks.attack import Target, pixels_of
 from nnarmor.base import limits
+from nnarmor.base.errors import warn
 from nnarmor.certify.domains.box import Box
 from nnarmor.certify.domains.domain import ULP, Domain
-from nnarmor.certify.domains.linear import Linear
+from nnarmor.certify.domains.linear import DEADLINE, Linear
 from nnarmor.certify.domains.zonotope import HybridZonotope
 from nnarmor.certify.frontends import margin_rows
 from nnarmor.certify.network import Network, require_same
@@ -26,6 +28,7 @@ from nnarmor.runtime.torch_ops.table import to_tensor
 _ATTACKS = (20, 50)  # steps of each restart
 _VALUES = 2**22  # elements of all the values of the images that are bounded together
 _SPLIT_GENERATORS, _SPLIT_BOXES = 4, 128
+_LARGE = 100_000  # values in a network for which the tight domains may take minutes an image
 
 
 @dataclass
@@ -57,6 +60,12 @@ class Verifier:
         self.network, self._target = Network.of_onnx(subject), Target(subject)
         self._subject, self._domain, self._rng = subject, domain, torch.Generator().manual_seed(seed)
         self._checked = False
+        if (
+            domain not in (Box, HybridZonotope)
+            and self.network.program.size > _LARGE
+            and DEADLINE.get() == math.inf
+        ):
+            warn("Bounding this large network may take minutes an image: give --timeout or --domain box.")
 
     def _real_logits(self, feed: Feed) -> np.ndarray:
         return self._target.classifier.rows(self._target.session.run(feed))
