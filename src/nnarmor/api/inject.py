@@ -56,7 +56,8 @@ def _announce(design: Design, work: dict[str, Workload], workers: int) -> None:
     counts = " to ".join(dict.fromkeys(f"{sum(plan):,}" for plan in plans))
     spans = " to ".join(dict.fromkeys(map(duration, seconds)))
     images = f"{design.images:,} image" + "s" * (design.images > 1)
-    announce(f"{counts} faults in {len(ledgers)} layers, each on {images}: expect about {spans}.")
+    layers = f"{len(ledgers)} layer" + "s" * (len(ledgers) > 1)
+    announce(f"{counts} faults in {layers}, each on {images}: expect about {spans}.")
 
 
 def inject(
