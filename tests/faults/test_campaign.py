@@ -76,7 +76,10 @@ def test_local_workers_give_the_same_rows_from_a_script_with_no_guard(small, unb
     given = str(small.model), str(small.test), "out"
     call = f"nnarmor.inject(*{given}, samples=64, margin=0.02, workers=2)"
     (tmp_path / "script.py").write_text(f"import nnarmor\n{call}")
-    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Traceback" not in done.stderr and "leaked" not in done.stderr, (
+        done.stderr
+    )
     pd.testing.assert_frame_equal(rows(tmp_path / "out"), unbroken[1])
 
 

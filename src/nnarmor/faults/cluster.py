@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, Protocol
-from unittest import mock
 
 import numpy as np
 
@@ -98,7 +97,8 @@ def _local_cluster(workers: int) -> Iterator[Any]:
 
     loopback = "127.0.0.1:0"
     # A new process would otherwise run the user's script again.
-    with mock.patch.dict(sys.modules, __main__=ModuleType("__main__")):
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
         cluster = distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
@@ -109,6 +109,8 @@ def _local_cluster(workers: int) -> Iterator[Any]:
             memory_limit=None,
             silence_logs=logging.CRITICAL,
         )
+    finally:
+        sys.modules["__main__"] = script
     with cluster:
         yield cluster
 
