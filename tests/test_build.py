@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 
 import nets
 import numpy as np
@@ -45,6 +46,8 @@ def test_only_what_changed_runs_again(project, tmp_path):
     (tmp_path / "data.npz").touch()
     assert nnarmor.build(project(text + "# a comment")).ran == []
     assert json.loads((tmp_path / "build/report.json").read_text())["stages"] == first.stages
+    idle = "import sys, nnarmor; nnarmor.build('p.toml'); assert not {'onnx', 'scipy'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", idle], cwd=tmp_path, check=True)
     assert nnarmor.build(project(text.replace("= 4", "= 5"))).ran == ["inject"]
     (tmp_path / "build/hardened.onnx").write_bytes(b"damaged")
     assert nnarmor.build(tmp_path / "p.toml").ran == ["harden"]

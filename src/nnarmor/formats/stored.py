@@ -1,12 +1,14 @@
 """Versioned records, as kept in a model's metadata or in our own files."""
 
 import json
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import onnx_ir as ir
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from nnarmor.base.errors import InputError, one_line
+
+if TYPE_CHECKING:  # a build with nothing to do would spend most of its time on this import
+    import onnx_ir as ir
 
 
 class Stored(BaseModel):
@@ -45,10 +47,10 @@ class Stored(BaseModel):
             first = error.errors()[0]
             raise cls._damaged(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
 
-    def store(self, model: ir.Model) -> None:
+    def store(self, model: "ir.Model") -> None:
         model.metadata_props[self.KEY] = self.dumps()
 
     @classmethod
-    def find(cls, model: ir.Model) -> Self | None:
+    def find(cls, model: "ir.Model") -> Self | None:
         text = model.metadata_props.get(cls.KEY)
         return None if text is None else cls.loads(text)
