@@ -42,6 +42,12 @@ def branching(net):
     return net.Relu(net.MatMul(net.Flatten(x), net.random(576, 16)))
 
 
+def skipping(net):
+    route = net.LeakyRelu(net.conv(net.Sub(net.x, 0.5), 3, 16, **PAD))
+    side = net.Relu(net.conv(net.Relu(net.conv(route, 16, 8, **PAD)), 8, 6, **PAD))
+    return net.Flatten(net.GlobalAveragePool(net.Relu(net.conv(net.Concat(side, route, axis=1), 22, 16))))
+
+
 def shared_weight(net):
     x, twice = net.Relu(net.conv(net.Sub(net.x, 0.5), 3, 16)), net.random(16, 16, 3, 3)
     return net.Flatten(net.GlobalAveragePool(net.Conv(net.Relu(net.Conv(x, twice)), twice)))
@@ -78,13 +84,13 @@ def assert_as_brute_force(model, folder, dtype=np.float32, **options):
 
 
 @pytest.mark.parametrize("site", ["weights", "activations", "results"])
-@pytest.mark.parametrize("body", [residual, dense, branching])
+@pytest.mark.parametrize("body", [residual, dense, branching, skipping])
 def test_outcomes(body, site, tmp_path):
     rows = assert_as_brute_force(build(body), tmp_path, faults=16, site=site, bits="24-26,30,31")
     assert not rows.failed.all()
 
 
-@pytest.mark.parametrize("body", [residual, dense, branching])
+@pytest.mark.parametrize("body", [residual, dense, branching, skipping])
 def test_outputs(body):
     model, x = build(body), nets.planes(X)
     subject, rng = open_subject(model, None), np.random.default_rng(0)

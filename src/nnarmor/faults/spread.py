@@ -31,6 +31,9 @@ class _Partial:
     count: int
     moves: bool  # whether they depend on the fault
 
+    def shifted(self, offset: int) -> "_Partial":
+        return _Partial(self.patch, lambda c: offset + self.channels(c), self.count, self.moves)
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -56,6 +59,7 @@ class _Rewriter:
         self._differences = differences
         self.live = walk.downstream(model.graph, walk.fed_inputs(model.graph), shapes=True)
         self.partial: dict[ir.Value, _Partial] = {}
+        self.strips: dict[ir.Value, list[_Partial]] = {}  # of joined values that differ in several places
         self.replaced: dict[ir.Value, ir.Value] = {}
         self.kept: dict[ir.Value, ir.Value] = {}
         self.indices: dict[str, Channels] = {}
@@ -107,21 +111,22 @@ class _Rewriter:
         return self.b.op("Gather", both, self._index(order, part.moves), axis=1)
 
     def _joined(self, node: ir.Node) -> _Partial | None:
-        parts: list[tuple[int, _Partial]] = []
+        parts: list[_Partial] = []
         offset = 0
         for value in filter(None, node.inputs):
             width = self._shape(value)[1]
             if value in self._changed:
                 whole = _Partial(value, lambda _, n=width: np.arange(n), width, False)  # type: ignore[misc]
-                parts.append((offset, self.partial.get(value, whole)))
+                parts.append(self.partial.get(value, whole).shifted(offset))
             offset += width
-        count, moves = sum(part.count for _, part in parts), any(part.moves for _, part in parts)
-        if 2 * count > offset or (moves and count > _FEW):
+        count, moves = sum(part.count for part in parts), any(part.moves for part in parts)
+        if 2 * count > offset:
             return None
-        patch = self.b.concat([part.patch for _, part in parts])
-        return _Partial(
-            patch, lambda c: np.concatenate([at + p.channels(c) for at, p in parts]), count, moves
-        )
+        if moves and count > _FEW:
+            self.strips[node.outputs[0]] = parts
+            return None
+        patch = self.b.concat([part.patch for part in parts])
+        return _Partial(patch, lambda c: np.concatenate([part.channels(c) for part in parts]), count, moves)
 
     def _keeps_channels(self, node: ir.Node) -> bool:
         """Whether a Pad or a Resize leaves the channels alone, and would also with fewer of them."""
@@ -160,6 +165,19 @@ class _Rewriter:
             return [part.patch, *(value and self._pick(value, part, 0) for value in rest)]
         return None
 
+    def _add_differences(self, node: ir.Node, parts: Sequence[_Partial]) -> None:
+        b, settings = self.b, walk.settings(node)
+        if node.op_type != "Conv" or settings.get("group", 1) != 1 or not self._differences:
+            return
+        if self._changed.intersection(node.inputs[1:]):
+            return
+        total = self.clean(node.outputs[0])
+        for part in parts:
+            difference = b.op("Sub", part.patch, self._pick(walk.operand(node, 0), part, 1))
+            added = b.op("Conv", difference, self._pick(walk.operand(node, 1), part, 1), **settings)
+            total = b.op("Add", added, total)
+        self.replaced[node.outputs[0]] = total
+
     def visit(self, node: ir.Node) -> None:
         b, result, settings = self.b, node.outputs[0], walk.settings(node)
         if node.domain or not self._is_map(result) or any(v.uses() for v in node.outputs[1:]):
@@ -168,19 +186,18 @@ class _Rewriter:
             if joined := self._joined(node):
                 self.partial[result] = joined
             return
+        if (first := node.inputs[0]) and first in self.strips:
+            return self._add_differences(node, self.strips[first])
         parts = [self.partial[value] for value in node.inputs if value in self.partial]
         if not parts or any(part.channels is not parts[0].channels for part in parts):
             return
-        part, first = parts[0], walk.operand(node, 0)
-        fixed = not self._changed.intersection(node.inputs[1:])
+        part = parts[0]
         if (operands := self._operands(node, part)) is not None:
             settings |= {"group": part.count} if node.op_type == "Conv" else {}
             patch = b.op(node.op_type, *operands, **settings)
             self.partial[result] = _Partial(patch, part.channels, part.count, part.moves)
-        elif node.op_type == "Conv" and settings.get("group", 1) == 1 and self._differences and fixed:
-            difference = b.op("Sub", part.patch, self._pick(first, part, 1))
-            added = b.op("Conv", difference, self._pick(walk.operand(node, 1), part, 1), **settings)
-            self.replaced[result] = b.op("Add", added, self.clean(result))
+        else:
+            self._add_differences(node, [part])
 
 
 def spread(model: ir.Model, facts: Facts, start: str, wanted: Sequence[str], differences: bool) -> Spread:
