@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from nnarmor.runtime.workload import find_products
 
 _PAPER_DEPTH = 8  # on zeros, every step of k is like the last
 _LAYER_SECONDS = 0.05  # of timing for each diagnostic
-_MOST_THREADS = 8  # each holds a layer's unfolded input
+_MOST_THREADS = 8  # each may hold a copy of a layer's unfolded input
 
 
 @dataclass(frozen=True)
@@ -153,32 +154,28 @@ def survey(
         cpu("inject") if device == "cpu" and not zeros else open_cuda(device.replace("cpu", "shim"), True)
     )
     coverage, layers, rng = Coverage(struck, faults, seed), [], np.random.default_rng(seed)
-    trials: list[tuple[Operands, int, str, Cost]] = []
     with progress("Timing", count, logged=True) as advance:
+        timings = []
         for one in operands:
-            g, costs = one.geometry, list(time_diagnostics(timed, one, names))
-            group, seconds = int(rng.integers(g.groups)), np.median([cost.plain_seconds for cost in costs])
-            trials += [(one, group, name, cost) for name, cost in zip(names, costs, strict=True)]
-            layers.append(LayerSurvey(one.name, g.pixels, g.groups * g.filters, g.depth, float(seconds), {}))
+            timings.append((one, list(time_diagnostics(timed, one, names))))
             advance(1, one.name)
-
-    def measure(trial: tuple[Operands, int, str, Cost]) -> Measured:
-        one, group, name, cost = trial
-        a, b = one.matrices(group)
-        if zeros:
-            a, b = np.zeros_like(a[:, :_PAPER_DEPTH]), np.zeros_like(b[:_PAPER_DEPTH])
-        return _measured(cost, coverage.measure(a, b, name))
-
-    # The timing is over, so faults can be made on every core.
+    # The timing is over, so faults can be made on several cores.
     with (
-        progress("Flipping bits", len(trials), logged=True) as advance,
+        progress("Flipping bits", count * len(names), logged=True) as advance,
         ThreadPoolExecutor(min(cores(), _MOST_THREADS) if isinstance(struck, Cpu) else 1) as pool,
         closing(coverage),
     ):
-        for index, found in enumerate(pool.map(measure, trials)):
-            layer = layers[index // len(names)]
-            layer.diagnostics[names[index % len(names)]] = found
-            advance(1, layer.name)
+        for one, costs in timings:
+            g, found = one.geometry, {}
+            a, b = one.matrices(int(rng.integers(g.groups)))
+            if zeros:
+                a, b = np.zeros_like(a[:, :_PAPER_DEPTH]), np.zeros_like(b[:_PAPER_DEPTH])
+            each = pool.map(partial(coverage.measure, a, b), names)
+            for name, cost, shares in zip(names, costs, each, strict=True):
+                found[name] = _measured(cost, shares)
+                advance(1, one.name)
+            seconds = float(np.median([cost.plain_seconds for cost in costs]))
+            layers.append(LayerSurvey(one.name, g.pixels, g.groups * g.filters, g.depth, seconds, found))
     timed_on = _label(timed) + ("" if optimise else " -O0")
     kind = "zeros" if zeros else "real" if model else "random"
     return Survey(model=model, operands=kind, timed_on=timed_on, injected_on=_label(struck), layers=layers)
